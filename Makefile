@@ -1,0 +1,48 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+GENERATOR := .venv-proto/.installed
+PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
+
+.PHONY: install serve test lint proto proto-check bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/stagewise_kernels/cpu/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	rm -f kernels/stagewise_kernels/cpu/*.so
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: $(INSTALLED)
+	$(BIN)/stagewise serve $(MODEL) $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+# This generator's output imports on every protobuf that we support; newer ones pin their own run time.
+$(GENERATOR):
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@
+
+proto: $(GENERATOR)
+	$(call PROTOC,proto)
+
+proto-check: $(GENERATOR)
+	rm -rf build/proto && mkdir -p build/proto
+	$(call PROTOC,build/proto)
+	diff -r -x __init__.py -x __pycache__ -x '*.proto' build/proto/stagewise_proto/v1 proto/stagewise_proto/v1 \
+		|| { echo "The generated code is out of date: run 'make proto'."; exit 1; }

@@ -1,0 +1,61 @@
+"""Addresses, and the gRPC options that both ends of a connection must agree on."""
+
+import ipaddress
+import sys
+from dataclasses import dataclass
+
+from stagewise_proto.errors import StagewiseError
+
+_MAX_MESSAGE_BYTES = 64 << 20
+
+# gRPC's own threads answer pings, so a busy peer passes and a frozen or unplugged one fails.
+_SHARED = (
+    ("grpc.keepalive_time_ms", 2_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+)
+CHANNEL_OPTIONS = (
+    *_SHARED,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits an old one's backoff.
+    ("grpc.enable_http_proxy", 0),  # A proxy set for downloads must not carry activations.
+    ("grpc.enable_retries", 0),
+)
+SERVER_OPTIONS = (
+    *_SHARED,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.so_reuseport", 0),  # Or two stages silently share a port.
+)
+
+
+def favour_latency() -> None:
+    """Stop one busy Python thread from holding up gRPC's for the default 5 ms at each hand-off."""
+    sys.setswitchinterval(0.0002)
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.strip().rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+            raise StagewiseError(f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:50051.")
+        return cls(host.strip("[]"), int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

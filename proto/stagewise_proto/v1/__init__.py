@@ -1,0 +1,1 @@
+"""Version 1 of the stage protocol, generated from stage.proto by `make proto`."""
