@@ -1,0 +1,1 @@
+"""Tensor operations: a torch reference, and faster implementations tested against it. Internal."""

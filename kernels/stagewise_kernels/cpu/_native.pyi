@@ -1,0 +1,53 @@
+"""Arguments named like tensors are the addresses of contiguous ones. Types are 0 float32, 1 bfloat16, 2 float16."""
+
+class _Context: ...
+
+PANEL: int
+PANEL_GROUP: int
+
+def instruction_sets() -> list[str]: ...
+def context(threads: int, instruction_set: str, /) -> _Context: ...
+def pack(context: _Context, packed: int, source: int, type: int, first_row: int, rows: int, inputs: int, /) -> None: ...
+def gather(context: _Context, out: int, packed: int, ids: int, type: int, rows: int, inputs: int, /) -> None: ...
+def matmul(
+    context: _Context, out: int, x: int, packed: int, type: int, rows: int, outputs: int, inputs: int, /
+) -> None: ...
+def add_rms_norm(
+    context: _Context, out: int, x: int, residual: int, weight: int, rows: int, width: int, eps: float, /
+) -> None: ...
+def silu_mul(context: _Context, out: int, gate_up: int, rows: int, width: int, /) -> None: ...
+def rope_and_cache(
+    context: _Context,
+    out: int,
+    qkv: int,
+    cos: int,
+    sin: int,
+    slots: int,
+    keys: int,
+    values: int,
+    type: int,
+    rows: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    /,
+) -> None: ...
+def attention(
+    context: _Context,
+    out: int,
+    queries: int,
+    keys: int,
+    values: int,
+    query_starts: int,
+    context_lens: int,
+    page_starts: int,
+    pages: int,
+    type: int,
+    sequences: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    page_size: int,
+    scale: float,
+    /,
+) -> None: ...

@@ -1,0 +1,76 @@
+/* The kernels' arguments. Activations are float32; `type` is that of the weights or of the cache. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { PANEL = 16, PANEL_GROUP = 4 }; /* Outputs per panel; a matrix is padded to whole groups of panels. */
+
+typedef struct {
+    void *packed;
+    const void *source;
+    long type, first_row, rows, inputs;
+} Pack;
+
+typedef struct {
+    float *out;
+    const void *packed;
+    const int32_t *ids;
+    long type, rows, inputs;
+} Gather;
+
+typedef struct {
+    float *out;
+    const float *x;
+    const void *packed;
+    long type, rows, outputs, inputs;
+} Matmul;
+
+typedef struct {
+    float *out;
+    const float *x;
+    float *residual; /* May be NULL. */
+    const float *weight;
+    long rows, width;
+    float eps;
+} AddRmsNorm;
+
+typedef struct {
+    float *out;
+    const float *gate_up;
+    long rows, width;
+} SiluMul;
+
+typedef struct {
+    float *out;
+    const float *qkv, *cos, *sin;
+    const int32_t *slots;
+    void *keys, *values;
+    long type, rows, heads, kv_heads, dim;
+} RopeAndCache;
+
+typedef struct {
+    float *out;
+    const float *queries;
+    const void *keys, *values;
+    const int32_t *query_starts, *context_lens, *page_starts, *pages;
+    long type, sequences, heads, kv_heads, dim, page_size;
+    float scale;
+} Attention;
+
+/* One source, compiled once per instruction set. Each returns false if it ran out of memory. */
+typedef struct {
+    bool (*pack)(Pool *, const Pack *);
+    bool (*gather)(Pool *, const Gather *);
+    bool (*matmul)(Pool *, const Matmul *);
+    bool (*add_rms_norm)(Pool *, const AddRmsNorm *);
+    bool (*silu_mul)(Pool *, const SiluMul *);
+    bool (*rope_and_cache)(Pool *, const RopeAndCache *);
+    bool (*attention)(Pool *, const Attention *);
+} Kernels;
+
+#define ALL_KERNELS {pack, gather, matmul, add_rms_norm, silu_mul, rope_and_cache, attention}
+
+extern const Kernels portable_kernels, avx2_kernels;

@@ -1,0 +1,96 @@
+/* The Python face of the kernels. Tensors arrive as addresses; ops.py checks their types and layout. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+#define CAPSULE "stagewise_kernels.cpu._native._Context"
+
+typedef struct {
+    const Kernels *kernels;
+    Pool *pool;
+} Context;
+
+static const Kernels *find_kernels(const char *name) {
+#if defined(__x86_64__)
+    /* Every CPU with these two has F16C. */
+    if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2_kernels;
+#endif
+    return strcmp(name, "portable") ? NULL : &portable_kernels;
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    return find_kernels("avx2") ? Py_BuildValue("[ss]", "avx2", "portable") : Py_BuildValue("[s]", "portable");
+}
+
+static void free_context(PyObject *capsule) {
+    Context *context = PyCapsule_GetPointer(capsule, CAPSULE);
+    pool_free(context->pool);
+    free(context);
+}
+
+static PyObject *new_context(PyObject *module, PyObject *args) {
+    int threads;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "is", &threads, &name)) return NULL;
+    const Kernels *kernels = find_kernels(name);
+    if (!kernels || threads < 1) return PyErr_Format(PyExc_ValueError, "cannot run %d threads of %s", threads, name);
+    Context *context = malloc(sizeof(Context));
+    if (!context) return PyErr_NoMemory();
+    *context = (Context){kernels, pool_new(threads)};
+    if (context->pool) return PyCapsule_New(context, CAPSULE, free_context);
+    free(context);
+    return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
+}
+
+static int to_address(PyObject *number, void *into) {
+    void *address = PyLong_AsVoidPtr(number);
+    memcpy(into, &address, sizeof address);
+    return address || !PyErr_Occurred();
+}
+
+#define AT(field) to_address, &job.field
+#define KERNEL(name, Job, format, ...)                                              \
+    static PyObject *name(PyObject *module, PyObject *args) {                       \
+        PyObject *capsule;                                                          \
+        Job job;                                                                    \
+        if (!PyArg_ParseTuple(args, "O" format, &capsule, __VA_ARGS__)) return NULL; \
+        Context *context = PyCapsule_GetPointer(capsule, CAPSULE);                  \
+        if (!context) return NULL;                                                  \
+        PyThreadState *state = PyEval_SaveThread();                                 \
+        bool done = context->kernels->name(context->pool, &job);                    \
+        PyEval_RestoreThread(state);                                                \
+        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                        \
+    }
+
+KERNEL(pack, Pack, "O&O&llll", AT(packed), AT(source), &job.type, &job.first_row, &job.rows, &job.inputs)
+KERNEL(gather, Gather, "O&O&O&lll", AT(out), AT(packed), AT(ids), &job.type, &job.rows, &job.inputs)
+KERNEL(matmul, Matmul, "O&O&O&llll", AT(out), AT(x), AT(packed), &job.type, &job.rows, &job.outputs, &job.inputs)
+KERNEL(add_rms_norm, AddRmsNorm, "O&O&O&O&llf", AT(out), AT(x), AT(residual), AT(weight), &job.rows, &job.width, &job.eps)
+KERNEL(silu_mul, SiluMul, "O&O&ll", AT(out), AT(gate_up), &job.rows, &job.width)
+KERNEL(rope_and_cache, RopeAndCache, "O&O&O&O&O&O&O&lllll", AT(out), AT(qkv), AT(cos), AT(sin), AT(slots), AT(keys),
+       AT(values), &job.type, &job.rows, &job.heads, &job.kv_heads, &job.dim)
+KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&llllllf", AT(out), AT(queries), AT(keys), AT(values), AT(query_starts),
+       AT(context_lens), AT(page_starts), AT(pages), &job.type, &job.sequences, &job.heads, &job.kv_heads, &job.dim,
+       &job.page_size, &job.scale)
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU can run, fastest first."},
+    {"context", new_context, METH_VARARGS, "Start the threads that run kernels."},
+    {"pack", pack, METH_VARARGS},
+    {"gather", gather, METH_VARARGS},
+    {"matmul", matmul, METH_VARARGS},
+    {"add_rms_norm", add_rms_norm, METH_VARARGS},
+    {"silu_mul", silu_mul, METH_VARARGS},
+    {"rope_and_cache", rope_and_cache, METH_VARARGS},
+    {"attention", attention, METH_VARARGS},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, PANEL_GROUP))) Py_CLEAR(module);
+    return module;
+}

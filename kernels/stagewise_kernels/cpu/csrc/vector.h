@@ -1,0 +1,109 @@
+/* Vectors of floats, and conversion from and to the 16-bit types. */
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+/* Calls f(..., TYPE) with a constant, so that each type gets a loop of its own. */
+#define WITH_TYPE(type, f, ...) \
+    ((type) == BFLOAT16 ? f(__VA_ARGS__, BFLOAT16) : (type) == FLOAT16 ? f(__VA_ARGS__, FLOAT16) : f(__VA_ARGS__, FLOAT32))
+
+#ifdef WITH_AVX2
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE long smaller(long a, long b) { return a < b ? a : b; }
+INLINE long divide_up(long a, long b) { return (a + b - 1) / b; }
+INLINE long size_of(long type) { return type == FLOAT32 ? 4 : 2; }
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE Floats load(const void *from) {
+    Floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE float sum(Floats x) {
+#ifdef WITH_AVX2
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+#else
+    return (x[0] + x[2]) + (x[1] + x[3]);
+#endif
+}
+
+/* LANES values of `type`, starting at element `index`. */
+INLINE Floats widen(const void *from, long index, long type) {
+    if (type == FLOAT32) return load((const float *)from + index);
+    Halves halves;
+    memcpy(&halves, (const uint16_t *)from + index, sizeof halves);
+#ifdef WITH_AVX2
+    if (type == FLOAT16) return _mm256_cvtph_ps((__m128i)halves);
+    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+    Words bits = __builtin_convertvector(halves, Words);
+    if (type == BFLOAT16) return (Floats)(bits << 16);
+    /* Multiplying corrects the exponent's bias, for subnormals too. */
+    Words magnitude = (Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f);
+    Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (Floats)(magnitude | not_finite | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE float widen_one(const void *from, long index, long type) {
+    char padded[sizeof(Floats)] = {0};
+    memcpy(padded, (const char *)from + index * size_of(type), size_of(type));
+    return widen(padded, 0, type)[0];
+}
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE uint16_t to_float16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, bits = bits_of(fabsf(x));
+    if (x != x) return 0x7e00;
+    if (fabsf(x) >= 65520.0f) return sign | 0x7c00;
+    /* Adding a half rounds to the subnormals' spacing of 2^-24. */
+    if (fabsf(x) < 0x1p-14f) return sign | (bits_of(fabsf(x) + 0.5f) - bits_of(0.5f));
+    return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+/* Rounds to nearest, ties to even. */
+INLINE void narrow_one(void *to, long index, float x, long type) {
+    if (type == FLOAT32) ((float *)to)[index] = x;
+    else ((uint16_t *)to)[index] = type == BFLOAT16 ? to_bfloat16(x) : to_float16(x);
+}
+
+/* e^x for x <= 0, as 2^n times a Taylor series of the remainder. 0 below -87; NaN stays NaN. */
+INLINE Floats exponential(Floats x) {
+    const float round = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
+    Floats shifted = x * 1.44269504f + round, n = shifted - round;
+    Floats r = x - n * 0.693145752f - n * 1.42860677e-6f;
+    Floats series = r * (1.0f / 720) + 1.0f / 120;
+    series = ((((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
+    return choose(x < -87.0f, splat(0), series * (Floats)(((Words)shifted + 127) << 23));
+}

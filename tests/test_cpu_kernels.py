@@ -1,0 +1,119 @@
+"""The C kernels, in every instruction set that this CPU runs, against the torch reference."""
+
+import random
+
+import pytest
+import torch
+
+from stagewise_kernels.attention import TorchAttention
+from stagewise_kernels.cpu import _native
+from stagewise_kernels.cpu.attention import CpuAttention
+from stagewise_kernels.cpu.ops import CpuOps
+from stagewise_kernels.layout import AttentionShape, LayerCache
+from stagewise_kernels.reference import Ops
+from support.batches import PADDING, paged_batch
+
+REFERENCE = Ops(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def ops(request, dtype):
+    return CpuOps(dtype, threads=3, instruction_set=request.param)
+
+
+def packed(ops, weight):
+    matrix = ops.matrix(*weight.shape, weight.dtype)
+    for first in range(0, len(weight), 23):
+        matrix.fill(first, weight[first : first + 23])
+    return matrix
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 8), (70, 33), (330, 120), (129, 2880)])
+def test_matmul(ops, dtype, outputs, inputs):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    matrix, x = packed(ops, weight), torch.randn(131, inputs)
+    whole = matrix(x)
+    torch.testing.assert_close(whole, (x.double() @ weight.double().T).float(), atol=2e-5, rtol=1e-5)
+    for rows in range(1, 14):
+        assert torch.equal(matrix(x[:rows]), whole[:rows]), "a row's result must not depend on its batch"
+
+
+def test_embedding_rows_are_exact_for_every_bit_pattern(ops, dtype):
+    patterns = torch.arange(-(2**15), 2**15).short()
+    weight = (patterns.view(dtype) if dtype.itemsize == 2 else torch.randn(2**16)).view(128, 512)
+    ids = torch.randperm(128).int()
+    torch.testing.assert_close(packed(ops, weight).rows(ids), weight[ids].float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_wrong_shapes_never_reach_c(ops):
+    matrix = ops.matrix(20, 8, torch.float32)
+    for call in (
+        lambda: matrix(torch.zeros(2, 9)),
+        lambda: matrix(torch.zeros(8, 2).T),
+        lambda: matrix(torch.zeros(2, 8).half()),
+        lambda: matrix.fill(15, torch.zeros(6, 8)),
+    ):
+        with pytest.raises(ValueError, match=r"expected|outside"):
+            call()
+
+
+@pytest.mark.parametrize("width", [3, 120, 963])
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_add_rms_norm(ops, width, with_residual):
+    x, weight = torch.randn(5, width), torch.randn(width)
+    residual = torch.randn(5, width) if with_residual else None
+    expected = REFERENCE.add_rms_norm(x, residual, weight, 1e-2)
+    torch.testing.assert_close(ops.add_rms_norm(x, residual, weight, 1e-2), expected)
+
+
+@pytest.mark.parametrize("width", [3, 200, 1027])
+def test_silu_mul(ops, width):
+    gate_up = torch.randn(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None]
+    gate_up[0, 0] = torch.nan
+    torch.testing.assert_close(ops.silu_mul(gate_up), REFERENCE.silu_mul(gate_up), equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", [2, 20, 64])
+def test_rope_and_cache(ops, dtype, dim):
+    qkv, angles = torch.randn(5, (6 + 2 * 2) * dim), torch.randn(5, dim // 2) * 9
+    slots = torch.tensor([7, -1, 0, 47, 16]).int()
+    ours, theirs = (LayerCache(*torch.full((2, 3, 16, 2, dim), 5.0, dtype=dtype)) for _ in range(2))
+    queries = ops.rope_and_cache(qkv, angles.cos(), angles.sin(), slots, ours)
+    torch.testing.assert_close(queries, REFERENCE.rope_and_cache(qkv, angles.cos(), angles.sin(), slots, theirs))
+    torch.testing.assert_close(ours.keys, theirs.keys)
+    assert torch.equal(ours.values, theirs.values)
+
+
+def test_the_cache_rounds_exactly_as_torch_does(ops, dtype):
+    edges = torch.tensor([0.0, -0.0, 65504, 65519.9, 65520, 2**-24, 2**-25, 2**-14, 1 + 2**-8, 1 + 2**-11, torch.inf])
+    values = torch.cat([edges, torch.tensor([torch.nan]), torch.randn(4084) * 10 ** (torch.rand(4084) * 16 - 10)])
+    cache = LayerCache(*torch.zeros(2, 1, 1, 1, 4096, dtype=dtype))
+    ops.rope_and_cache(values.repeat(3)[None], torch.ones(1, 2048), torch.zeros(1, 2048), torch.zeros(1).int(), cache)
+    torch.testing.assert_close(cache.values.flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(15, 5, 64), (4, 4, 8), (8, 1, 128), (130, 1, 24)])
+def test_attention(ops, dtype, heads, kv_heads, dim):
+    generator = random.Random(heads)
+    sequences = [(1, 1), (1, 64), (1, 65), (1, 203), PADDING, (2, 2), (70, 70), (47, 190)]
+    sequences += [(new := generator.randint(1, 40), new + generator.randint(0, 100)) for _ in range(4)]
+    layout, cache, queries, expected = paged_batch(sequences, AttentionShape(heads, kv_heads, dim, dtype), 16)
+    for backend in CpuAttention(ops), TorchAttention():
+        out = backend.prepare(layout)(queries.float(), cache, dim**-0.5)
+        torch.testing.assert_close(out, expected.float(), atol=1e-5, rtol=1e-5)
+
+
+def test_the_pool_loses_no_task_over_many_short_jobs():
+    ops = CpuOps(torch.float32, threads=4)
+    gate_up = torch.randn(7, 16)
+    expected = ops.silu_mul(gate_up).clone()
+    for _ in range(20000):
+        out = ops.silu_mul(gate_up)
+        assert torch.equal(out, expected)
+        out.zero_()  # The next output reuses this memory.
