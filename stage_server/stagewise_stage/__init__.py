@@ -1,0 +1,1 @@
+"""The stage server: one range of layers behind gRPC. Internal."""

@@ -1,0 +1,64 @@
+"""The device that a stage computes on, and its memory."""
+
+import contextlib
+import platform
+import socket
+from pathlib import Path
+
+import psutil
+import torch
+
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+
+
+def open_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise StagewiseError(f"{name!r} is not a device. Set --device to auto, cpu, cuda or cuda:N.")
+    index, count = int(number or 0), torch.cuda.device_count()
+    if index >= count:
+        raise StagewiseError(
+            f"There is no {name}: torch {torch.__version__} sees {count} GPUs. "
+            "Check the driver and that torch is a CUDA build, or set --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        free, total = torch.cuda.mem_get_info(device)
+        description, identity = properties.name, str(properties.uuid)
+    else:
+        free, total = _host_memory()
+        description, identity = platform.machine(), _host_identity()
+    return pb.Device(
+        name=str(device),
+        description=description,
+        id=identity,
+        accelerator=device.type == "cuda",
+        total_bytes=total,
+        free_bytes=free,
+        held_bytes=held_bytes,
+    )
+
+
+def _host_memory() -> tuple[int, int]:
+    memory = psutil.virtual_memory()
+    with contextlib.suppress(OSError, ValueError):  # No container, or one with no limit.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return max(0, min(memory.available, limit - psutil.Process().memory_info().rss)), min(memory.total, limit)
+    return memory.available, memory.total
+
+
+def _host_identity() -> str:
+    """Containers on one host have different names but the same boot."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,115 @@
+"""One epoch on one stage. Receiving, computing and sending each have a thread, so they overlap."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+
+import grpc
+import torch
+
+from stagewise_proto import framing
+from stagewise_proto.channels import CHANNEL_OPTIONS
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_proto.v1.stage_pb2_grpc import StageStub
+from stagewise_stage.runner import Output, Runner
+from stagewise_stage.steps import CheckedStep
+
+_log = logging.getLogger(__name__)
+
+
+class LinkError(StagewiseError):
+    """The fault lies with the next stage or the way there."""
+
+
+@dataclass(frozen=True)
+class _Computed:
+    step: pb.Step
+    output: Output
+    received: float
+    started: float
+
+
+class Epoch:
+    def __init__(self, request: pb.OpenRequest, runner: Runner, compute: Executor) -> None:
+        if runner.is_last == bool(request.next_address) or not request.epoch:
+            raise StagewiseError("An epoch needs a number, and a next stage unless this one holds the last layer.")
+        self.number = request.epoch
+        self.steps_done = 0
+        self.ended = threading.Event()
+        self._next_address, self._runner, self._compute = request.next_address, runner, compute
+        self._fault: Exception | None = None
+        self._steps_received = 0
+        self._receiving = threading.Lock()
+        # The router bounds the steps in flight, and so this queue.
+        self._outbox: queue.SimpleQueue[Future[_Computed | None] | None] = queue.SimpleQueue()
+
+    def end(self, fault: Exception | None = None) -> None:
+        """Any fault ends the epoch, since later steps may read what the failed one never wrote."""
+        if not self.ended.is_set():
+            self._fault = fault
+            self.ended.set()
+            self._outbox.put(None)
+
+    def events(self) -> Iterator[pb.Event]:
+        """Run until the epoch ends, then raise its fault if it had one."""
+        if self._runner.is_last:
+            yield pb.Event(ready=pb.Ready())
+            for step, tensors in self._finished():
+                fields = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
+                yield pb.Event(result=pb.Result(epoch=step.epoch, number=step.number, timings=step.timings, **fields))
+        else:
+            with grpc.insecure_channel(self._next_address, CHANNEL_OPTIONS) as channel:
+                link = StageStub(channel).Forward.future(self._frames())
+                link.add_done_callback(lambda call: self.end(LinkError(call.details() or "the link closed")))
+                yield pb.Event(ready=pb.Ready())
+                self.ended.wait()
+        if self._fault:
+            raise self._fault
+
+    def receive(self, first: pb.Frame, rest: Iterator[pb.Frame]) -> None:
+        """Take the step that starts with `first` off the link and queue it."""
+        with self._receiving:
+            try:
+                if first.step.number != self._steps_received:
+                    raise StagewiseError(f"expected step {self._steps_received}, got step {first.step.number}")
+                checked = self._runner.check(first.step)
+                buffer = self._runner.receive_buffer(checked)
+                framing.join(first, rest, buffer.numpy().data)
+            except StagewiseError as error:
+                self.end(error)
+                raise
+            self._steps_received += 1
+            self._outbox.put(self._compute.submit(self._run, first.step, checked, buffer, time.perf_counter()))
+
+    def _run(self, step: pb.Step, checked: CheckedStep, buffer: torch.Tensor, received: float) -> _Computed | None:
+        if self.ended.is_set():
+            return None
+        started = time.perf_counter()
+        try:
+            return _Computed(step, self._runner.run(checked, buffer), received, started)
+        except Exception as error:
+            _log.exception("Step %d failed", step.number)
+            self.end(StagewiseError(f"step {step.number} failed: {error}"))
+            return None
+
+    def _finished(self) -> Iterator[tuple[pb.Step, dict[str, torch.Tensor]]]:
+        while (pending := self._outbox.get()) and (done := pending.result()):
+            done.step.timings.add(
+                queue_seconds=done.started - done.received,
+                compute_seconds=done.output.seconds,
+                send_seconds=max(0.0, time.perf_counter() - done.started - done.output.seconds),
+            )
+            self.steps_done += 1
+            yield done.step, done.output.tensors
+
+    def _frames(self) -> Iterator[pb.Frame]:
+        for step, tensors in self._finished():
+            del step.activations[:]
+            for name, tensor in tensors.items():
+                step.activations.add(name=name, dtype=self._runner.dtype, shape=tensor.shape)
+            yield from framing.split(step, (t.flatten().view(torch.uint8).numpy().data for t in tensors.values()))

@@ -1,0 +1,94 @@
+"""Rotary position embeddings: plain, linear, Llama 3 and YaRN."""
+
+import math
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+
+class RopeConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: PositiveFloat = 10000.0
+    partial_rotary_factor: float = 1.0
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @staticmethod
+    def gather(config: dict[str, Any]) -> Any:
+        """Merge the old spelling (rope_theta, rope_scaling, type) and the new (rope_parameters, rope_type)."""
+        nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(nested, dict):
+            return nested
+        outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+        if isinstance(config.get("rope_parameters"), dict):
+            outer |= config["rope_parameters"]
+        merged = {"original_max_position_embeddings": config.get("max_position_embeddings", 2048)} | outer | nested
+        merged["rope_type"] = nested.get("rope_type") or nested.get("type")
+        return {key: value for key, value in merged.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.partial_rotary_factor != 1:
+            raise ValueError("partial_rotary_factor must be 1")
+        if self.rope_type != "default" and self.factor is None:
+            raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.rope_type == "llama3" and not (self.low_freq_factor and self.high_freq_factor):
+            raise ValueError("llama3 scaling needs low_freq_factor and high_freq_factor")
+        return self
+
+    def frequencies(self, dim: int) -> Tensor:
+        """Each kind of scaling slows some share of each frequency by `factor`."""
+        plain = 1 / self.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        if self.rope_type == "default" or self.factor is None:
+            return plain
+        slowed = torch.ones_like(plain)
+        if self.rope_type == "llama3" and self.low_freq_factor and self.high_freq_factor:
+            turns = self.original_max_position_embeddings * plain / math.tau
+            slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        elif self.rope_type == "yarn":
+            low, high = (self._channel_turning(turns, dim) for turns in (self.beta_fast, self.beta_slow))
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            slowed = _ramp(torch.arange(dim // 2, dtype=torch.float32), max(low, 0), min(high, dim - 1))
+        return plain * (1 - slowed) + plain / self.factor * slowed
+
+    @property
+    def amplitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor or 1.0, 1.0))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+    def _channel_turning(self, turns: float, dim: int) -> float:
+        """The channel that makes this many turns over the original context."""
+        return dim / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+
+
+def _ramp(x: Tensor, low: float, high: float) -> Tensor:
+    return ((x - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+
+class Rope:
+    def __init__(self, config: RopeConfig, dim: int, device: torch.device) -> None:
+        self._frequencies = config.frequencies(dim).to(device)
+        self._amplitude = config.amplitude
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * self._frequencies
+        return angles.cos().mul_(self._amplitude), angles.sin_().mul_(self._amplitude)

@@ -1,0 +1,36 @@
+"""Puts a stage on the network, with the standard health and reflection services."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from stagewise_proto.channels import SERVER_OPTIONS, Address, favour_latency
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2, stage_pb2_grpc
+from stagewise_stage.service import StageService, StageSettings
+
+
+def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
+    """Return the running server and where it listens, which matters when port 0 was asked for."""
+    favour_latency()
+    server = grpc.server(ThreadPoolExecutor(16, "rpc"), options=SERVER_OPTIONS)
+    try:
+        port = server.add_insecure_port(str(settings.listen))
+    except RuntimeError as error:
+        raise StagewiseError(
+            f"Cannot listen on {settings.listen}: the port is in use or the address is not this host's. "
+            "Choose another with --listen."
+        ) from error
+    stage_pb2_grpc.add_StageServicer_to_server(StageService(settings), server)
+
+    name = stage_pb2.DESCRIPTOR.services_by_name["Stage"].full_name
+    checks = health.HealthServicer()
+    checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    gc.freeze()  # Or a full collection walks all of torch in the middle of a step.
+    server.start()
+    return server, Address(settings.listen.host, port)
