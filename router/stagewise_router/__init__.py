@@ -1,0 +1,1 @@
+"""The router: API, scheduler, prefix cache and placement. It never imports torch. Internal."""

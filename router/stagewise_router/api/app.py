@@ -1,0 +1,98 @@
+"""The routes."""
+
+import asyncio
+import secrets
+import time
+from typing import TypeVar
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from stagewise_proto import VERSION
+from stagewise_router.api.errors import ApiError, translate
+from stagewise_router.api.formats import ChatFormat, CompletionFormat, Json
+from stagewise_router.api.generation import Generation
+from stagewise_router.api.reply import Reply
+from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
+from stagewise_router.engine import Unavailable
+from stagewise_router.router import Router
+from stagewise_router.tokenizer import ChatFormatError
+
+_Body = TypeVar("_Body", bound=GenerationBody)
+_MAX_BODY_BYTES = 16 << 20
+
+
+async def _read(request: Request, schema: type[_Body], model: str) -> _Body:
+    data = bytearray()
+    try:
+        async for part in request.stream():
+            data += part
+            if len(data) > _MAX_BODY_BYTES:
+                raise ApiError(f"The body is over the limit of {_MAX_BODY_BYTES} bytes. Shorten the prompt.", 413)
+    except ClientDisconnect as error:
+        raise ApiError("The body was cut short.") from error
+    body = schema.parse(bytes(data))
+    if body.model and body.model != model:
+        raise ApiError(f"The model {body.model!r} is not served here. Use {model!r}.", 404, "model", "model_not_found")
+    return body
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    return translate(error).response()
+
+
+def create_app(router: Router) -> FastAPI:
+    model, api_key, created = router.settings.model_name, router.settings.api_key, int(time.time())
+
+    async def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), (api_key or "").encode())):
+            raise ApiError("Send the API key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
+
+    app = FastAPI(title="Stagewise", version=VERSION, openapi_url=None)
+    for kind in ApiError, HTTPException, ChatFormatError, Unavailable, Exception:
+        app.add_exception_handler(kind, _on_error)
+    guarded = APIRouter(dependencies=[Depends(authorize)] if api_key else [])
+
+    @guarded.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body, serving = await _read(request, CompletionBody, model), router.serving()
+        prompt = body.prompt
+        ids = await asyncio.to_thread(serving.tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
+        generation = Generation(serving, body, ids, body.max_tokens, body.logprobs or 0, continues_prompt=True)
+        spelling = CompletionFormat(serving.tokenizer, body.logprobs is not None, body.return_tokens_as_token_ids)
+        return Reply(generation, spelling, body, model)
+
+    @guarded.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body, serving = await _read(request, ChatBody, model), router.serving()
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        ids = await asyncio.to_thread(serving.tokenizer.encode_chat, [each.for_template() for each in body.messages])
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        generation = Generation(serving, body, ids, max_tokens, body.top_logprobs, continues_prompt=False)
+        spelling = ChatFormat(serving.tokenizer, body.logprobs, body.return_tokens_as_token_ids)
+        return Reply(generation, spelling, body, model)
+
+    @guarded.get("/v1/models")
+    async def models() -> Json:
+        card = {"id": model, "object": "model", "created": created, "owned_by": "stagewise"}
+        return {"object": "list", "data": [card | {"max_model_len": router.serving().engine.pipeline.max_model_len}]}
+
+    @guarded.get("/status")
+    async def status() -> Json:
+        return router.status()
+
+    @app.get("/health")
+    async def health() -> Json:
+        router.serving()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.include_router(guarded)
+    return app

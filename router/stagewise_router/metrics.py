@@ -1,0 +1,48 @@
+"""What /metrics reports. No label ever holds a user's text."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.scheduler import Scheduler
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Metrics:
+    def __init__(self, stages: int) -> None:
+        self.registry = CollectorRegistry()
+        self.up = self._gauge("up", "1 while the whole ring can serve.")
+        self.requests = self._counter("requests", "Requests ended.", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of requests that reached a first token.")
+        self.cached_tokens = self._counter("prefix_cache_hits", "Of those, the tokens found in the prefix cache.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
+        self.preemptions = self._counter("num_preemptions", "Requests set aside for lack of pages.")
+        self.first_token = Histogram(
+            "stagewise_time_to_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=self.registry
+        )
+        self._steps = self._counter("steps", "Steps that came back.")
+        seconds = self._counter("stage_seconds", "Time that steps spent on each stage.", "stage", "phase")
+        self._seconds = [
+            [seconds.labels(rank, phase) for phase in ("queue", "compute", "send")] for rank in range(stages)
+        ]
+
+    def watch(self, scheduler: Scheduler) -> None:
+        pool = scheduler.pool
+        self._gauge("num_requests_running", "Requests that hold pages.").set_function(lambda: len(scheduler.running))
+        self._gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: scheduler.waiting)
+        self._gauge("kv_cache_usage_perc", "Share of pages held.").set_function(lambda: 1 - pool.available / pool.size)
+
+    def record_step(self, timings: Iterable[pb.Timing]) -> None:
+        self._steps.inc()
+        for (queue, compute, send), timing in zip(self._seconds, timings, strict=True):
+            queue.inc(timing.queue_seconds)
+            compute.inc(timing.compute_seconds)
+            send.inc(timing.send_seconds)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"stagewise_{name}", meaning, labels, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(f"stagewise_{name}", meaning, registry=self.registry)

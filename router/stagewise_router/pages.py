@@ -1,0 +1,82 @@
+"""The page ids of one cache group, and the prefix cache over them.
+
+A page is free, held by requests, or cached: unheld but still findable by its hash until it is reused.
+The same id names the same tokens on every stage, so one decision here holds for the whole ring.
+"""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from stagewise_router.request import Request
+
+
+class PrefixHasher:
+    """Hashes come from tokens alone, and start from every rank's fingerprint.
+
+    A rank that restarted or changed its layers is therefore never credited with a page that it does not hold.
+    """
+
+    def __init__(self, fingerprints: Sequence[bytes], page_size: int) -> None:
+        self._root = hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in fingerprints)).digest()
+        self.page_size = page_size
+
+    def extend(self, request: Request) -> None:
+        """Bring `request.hashes` up to date with its full pages."""
+        hashes, size = request.hashes, self.page_size
+        for page in range(len(hashes), len(request.tokens) // size):
+            parent = hashes[-1] if hashes else hashlib.sha256(self._root + request.cache_salt.encode()).digest()
+            hashes.append(hashlib.sha256(parent + request.tokens[page * size : (page + 1) * size].tobytes()).digest())
+
+
+class PagePool:
+    def __init__(self, pages: int) -> None:
+        self.size = pages
+        self.references = [0] * pages
+        self.free = list(reversed(range(pages)))
+        self.cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.cached)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix. They stay valid only until the next `acquire`."""
+        pages = []
+        for page_hash in hashes:
+            if page_hash not in self._by_hash:
+                break
+            pages.append(self._by_hash[page_hash])
+        return pages
+
+    def acquire(self, hits: Sequence[int], fresh: int) -> list[int] | None:
+        """Hold `hits` and `fresh` more pages, or nothing at all."""
+        if fresh + sum(page in self.cached for page in hits) > self.available:
+            return None
+        for page in hits:
+            self.cached.pop(page, None)
+        pages = [*hits, *(self.free.pop() if self.free else self._evict() for _ in range(fresh))]
+        for page in pages:
+            self.references[page] += 1
+        return pages
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """If two requests computed the same page, the first is kept and the other stays private."""
+        if self._by_hash.setdefault(page_hash, page) == page:
+            self._hashes[page] = page_hash
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # So that a tail is evicted before the prefix that it needs.
+            self.references[page] -= 1
+            if self.references[page] == 0:
+                if page in self._hashes:
+                    self.cached[page] = None
+                else:
+                    self.free.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self.cached.popitem(last=False)
+        del self._by_hash[self._hashes.pop(page)]
+        return page

@@ -1,0 +1,136 @@
+"""From running, empty stages to loaded ones. Everything that can be checked is, before weights are read."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stagewise_proto.errors import StagewiseError, gib
+from stagewise_proto.limits import MIN_PAGE_SIZE
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router import placement
+from stagewise_router.scheduler import SchedulerLimits
+from stagewise_router.settings import RouterSettings
+from stagewise_router.stages import Stage, together
+
+_log = logging.getLogger(__name__)
+_STEP_TOKENS_GPU, _STEP_TOKENS_CPU = 2048, 512
+_SHORTEST_USEFUL_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: pb.ModelDescription
+    split: tuple[range, ...]
+    limits: SchedulerLimits
+    context: int  # The longest request, unless the cache turns out smaller.
+    needed_tokens: int  # The least cache worth starting with.
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    vocab_size: int
+    dtype: str
+    limits: SchedulerLimits
+    max_model_len: int
+    page_size: int
+    pages: int
+    fingerprints: tuple[bytes, ...]
+
+
+async def plan(settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Stage]) -> Plan:
+    await together(stage.connect() for stage in stages)
+    await _check_links(stages)
+    request = pb.DescribeRequest(model=source, dtype=settings.dtype)
+    descriptions = await together(stage.reply(stage.stub.Describe(request)) for stage in stages)
+    _check_one_checkpoint(stages, descriptions)
+    model = max(descriptions, key=lambda each: each.embedding_bytes)  # Devices may hold weights at different widths.
+    await together(stage.refresh() for stage in stages)  # Stages that share a device have all started by now.
+
+    context = settings.max_model_len or model.max_positions
+    if context > model.max_positions:
+        raise StagewiseError(
+            f"--max-model-len {context} is over the model's {model.max_positions} positions. Lower it."
+        )
+    context = min(context, settings.kv_cache_tokens or context)
+    needed = settings.kv_cache_tokens or settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)
+    devices = [stage.info.device for stage in stages]
+    split = _split(settings, model, stages)
+    weights = [placement.weight_bytes(own, part) for own, part in zip(descriptions, split, strict=True)]
+    placement.cache_room(model, split, devices, weights, settings.gpu_memory_utilization, needed)
+
+    gpus = [device.id for device in devices if device.accelerator]
+    tokens = settings.max_num_batched_tokens or (_STEP_TOKENS_GPU if len(gpus) == len(stages) else _STEP_TOKENS_CPU)
+    lanes = len(stages) - len(gpus) + len(set(gpus))
+    limits = SchedulerLimits(len(stages), lanes, tokens, min(settings.max_num_seqs, tokens))
+    return Plan(model, split, limits, context, needed)
+
+
+async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Stage], plan: Plan) -> Pipeline:
+    async def load_stage(stage: Stage, part: range) -> None:
+        stage.state = "loading"
+        size = gib(placement.weight_bytes(plan.model, part))
+        _log.info("Loading layers %d:%d (%s) on %s, %s", part.start, part.stop, size, stage, stage.info.device.name)
+        request = pb.LoadRequest(
+            model=source,
+            dtype=plan.model.dtype,
+            layers=pb.LayerRange(start=part.start, end=part.stop),
+            limits=pb.StepLimits(tokens=plan.limits.tokens, sequences=plan.limits.sequences, context=plan.context),
+        )
+        stage.loaded = await stage.reply(stage.stub.Load(request))
+        stage.state = "loaded"
+
+    await together(load_stage(stage, part) for stage, part in zip(stages, plan.split, strict=True))
+
+    page_size = max(MIN_PAGE_SIZE, *(stage.loaded.page_multiple for stage in stages))  # All are powers of two.
+    needed = plan.needed_tokens + -plan.needed_tokens % page_size
+    used = [stage.loaded.weight_bytes + stage.loaded.working_bytes for stage in stages]
+    devices = [stage.info.device for stage in stages]
+    room = placement.cache_room(plan.model, plan.split, devices, used, settings.gpu_memory_utilization, needed)
+    usable = plan.limits.sequences * (plan.context + -plan.context % page_size)
+    pages = (needed if settings.kv_cache_tokens else min(room, usable)) // page_size
+    max_model_len = min(plan.context, pages * page_size)
+    if max_model_len < plan.context:
+        _log.warning("The cache limits requests to %d tokens. Add hosts, or set --max-model-len.", max_model_len)
+
+    request = pb.AllocateRequest(page_size=page_size, pages=[pages])
+    replies = await together(stage.reply(stage.stub.Allocate(request)) for stage in stages)
+    fingerprints = tuple(reply.fingerprint for reply in replies)
+    return Pipeline(plan.model.vocab_size, plan.model.dtype, plan.limits, max_model_len, page_size, pages, fingerprints)
+
+
+async def _check_links(stages: Sequence[Stage]) -> None:
+    for one, other in itertools.combinations(stages, 2):
+        if one.info.stage_id == other.info.stage_id:
+            raise StagewiseError(f"{one} and {other} are the same process. Give each --stage once.")
+    for stage, following in itertools.pairwise(stages):
+        answer = await stage.reply(stage.stub.Probe(pb.ProbeRequest(address=following.link_address)))
+        if answer.stage_id != following.info.stage_id:
+            raise StagewiseError(
+                f"From {stage}, the address {following.link_address} leads to some other stage than {following}. "
+                "Start that one with --advertise HOST:PORT."
+            )
+
+
+def _check_one_checkpoint(stages: Sequence[Stage], descriptions: Sequence[pb.ModelDescription]) -> None:
+    first_seen: dict[str, tuple[Stage, str]] = {}
+    for stage, description in zip(stages, descriptions, strict=True):
+        for name, digest in sorted(description.digests.items()):
+            other, expected = first_seen.setdefault(name, (stage, digest))
+            if digest != expected:
+                raise StagewiseError(
+                    f"{other} and {stage} have different checkpoints: {name} differs. Copy one checkpoint to both."
+                )
+
+
+def _split(settings: RouterSettings, model: pb.ModelDescription, stages: Sequence[Stage]) -> tuple[range, ...]:
+    pins = [range(stage.info.pinned_layers.start, stage.info.pinned_layers.end) or None for stage in stages]
+    split = settings.split or placement.choose_split(model, [stage.info.device for stage in stages], pins)
+    placement.check_tiling(split, len(model.layers))
+    for stage, pin, part in zip(stages, pins, split, strict=True):
+        if pin and pin != part:
+            raise StagewiseError(
+                f"--split gives layers {part.start}:{part.stop} to {stage}, "
+                f"which was started with --layers {pin.start}:{pin.stop}. Drop one of the two."
+            )
+    return split

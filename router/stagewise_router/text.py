@@ -1,0 +1,58 @@
+"""Turns tokens into text as they arrive, without ever taking back what was sent."""
+
+from collections.abc import Callable, Sequence
+
+_REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """Decodes new tokens behind a few old ones, since a token's text can depend on what precedes it."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int] = ()) -> None:
+        self._decode = decode
+        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        # Context that starts or ends inside a character would garble the new text.
+        while _REPLACEMENT in decode(self._window):
+            del self._window[0]
+        self._sent = len(self._window)
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self.flush()
+        if not text or text.endswith(_REPLACEMENT):  # Perhaps a character that the next token completes.
+            return ""
+        del self._window[: self._sent]
+        self._sent = len(self._window)
+        return text
+
+    def flush(self) -> str:
+        """The text of the tokens still held."""
+        return self._decode(self._window)[len(self._decode(self._window[: self._sent])) :]
+
+
+class StopStrings:
+    """Holds back text that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str, final: bool = False) -> str:
+        text = self._held + text
+        # The first to be completed wins, so that the result does not depend on how the text was cut.
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        cut = len(text) if final else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

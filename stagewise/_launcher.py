@@ -1,0 +1,93 @@
+"""Starts the stages of `stagewise serve` on this machine, and sees that none outlives it."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+
+from stagewise_proto.channels import Address
+from stagewise_proto.errors import StagewiseError
+
+READY = "listening on "
+_CPU_STAGES = 2
+# -P keeps the working directory off the path, where a folder could pose as a package.
+_PYTHON = (sys.executable, "-P")
+
+
+def usable_cores() -> int:
+    """Physical ones: a second hardware thread adds no memory bandwidth."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _count_gpus() -> int:
+    """Torch has the last word, but is asked in a child: this process becomes the router."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    probe = [*_PYTHON, "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(probe, capture_output=True, text=True, check=False).stdout.strip()
+    return int(answer) if answer.isdecimal() else 0
+
+
+def assign_devices(device: str, stages: int | None) -> list[str]:
+    gpus = _count_gpus() if device in ("auto", "cuda") else 0
+    if gpus:
+        count = stages or gpus
+        return [f"cuda:{rank * min(gpus, count) // count}" for rank in range(count)]
+    device = "cpu" if device == "auto" else device
+    return [device] * (stages or (_CPU_STAGES if device == "cpu" else 1))
+
+
+def share_cores(cores: int, stages: int) -> list[int]:
+    return [max(1, cores // stages + (rank < cores % stages)) for rank in range(stages)]
+
+
+class LocalStages:
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[str]] = []
+
+    def addresses(self) -> list[Address]:
+        """Wait until every stage listens."""
+        return [self._address(rank, process) for rank, process in enumerate(self.processes)]
+
+    @staticmethod
+    def _address(rank: int, process: "subprocess.Popen[str]") -> Address:
+        said = ""
+        for line in process.stdout or ():
+            if line.startswith(READY):
+                return Address.parse(line.removeprefix(READY))
+            said = line.strip()
+        raise StagewiseError(said or f"Stage {rank} exited with status {process.wait()} while starting.")
+
+
+@contextmanager
+def launch(devices: Sequence[str], cores: int) -> Iterator[LocalStages]:
+    stages = LocalStages()
+    # The stages' settings come from here alone.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("STAGEWISE_")}
+    try:
+        for device, threads in zip(devices, share_cores(cores, len(devices)), strict=True):
+            flags = ["--listen", "127.0.0.1:0", "--device", device, "--threads", str(threads), "--supervised"]
+            # A stage exits when its standard input closes, which happens even if this process is killed.
+            # In a session of its own, it does not see Ctrl-C before the router has told its clients.
+            process = subprocess.Popen(
+                [*_PYTHON, "-m", "stagewise", "stage", *flags],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env=environment,
+                start_new_session=True,
+            )
+            stages.processes.append(process)
+        yield stages
+    finally:
+        for process in stages.processes:
+            process.kill()  # A stage holds nothing worth saving.
+        for process in stages.processes:
+            process.wait()

@@ -1,0 +1,75 @@
+"""The flags that `serve` and `router` share, declared once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from stagewise_router.placement import parse_split
+from stagewise_router.settings import RouterSettings
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def option(name: str, meaning: str, **rules: Any) -> Any:
+    """Every flag is also a STAGEWISE_* variable."""
+    return typer.Option(f"--{name}", envvar=f"STAGEWISE_{name.upper().replace('-', '_')}", help=meaning, **rules)
+
+
+def _settings(
+    model: Annotated[str, typer.Argument(envvar="STAGEWISE_MODEL", help="A Hugging Face name or a folder.")],
+    host: Annotated[str, option("host", "Where the API listens.")] = RouterSettings.host,
+    port: Annotated[int, option("port", "The API's port.", min=0, max=65535)] = RouterSettings.port,
+    split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by memory.")] = None,
+    dtype: Annotated[Dtype, option("dtype", "Of cache and wire. auto is the checkpoint's.")] = Dtype.auto,
+    max_model_len: Annotated[int | None, option("max-model-len", "Longest prompt plus output.", min=2)] = None,
+    kv_cache_tokens: Annotated[int | None, option("kv-cache-tokens", "Cache size. Default: by memory.", min=2)] = None,
+    max_num_seqs: Annotated[
+        int, option("max-num-seqs", "Requests that run at once.", min=1, max=65536)
+    ] = RouterSettings.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int | None, option("max-num-batched-tokens", "Tokens per step: 2048 on GPUs, else 512.", min=1, max=1 << 20)
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, option("gpu-memory-utilization", "The share of each GPU that its stages may use.", min=0, max=1)
+    ] = RouterSettings.gpu_memory_utilization,
+    served_model_name: Annotated[str | None, option("served-model-name", "The model's name in the API.")] = None,
+    api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
+) -> RouterSettings:
+    return RouterSettings(
+        model=model,
+        host=host,
+        port=port,
+        split=parse_split(split) if split else None,
+        dtype=dtype.value,
+        max_model_len=max_model_len,
+        kv_cache_tokens=kv_cache_tokens,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        gpu_memory_utilization=gpu_memory_utilization,
+        served_model_name=served_model_name,
+        api_key=api_key,
+    )
+
+
+def with_router_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the shared flags in place of the command's first parameter, which then receives them."""
+    shared = inspect.signature(_settings).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        command(_settings(**{name: flags.pop(name) for name in shared}), **flags)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

@@ -1,0 +1,152 @@
+"""The `stagewise` command. Heavy imports wait until a command needs them, so that mistakes are reported at once."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from stagewise import _launcher
+from stagewise._options import option, with_router_settings
+from stagewise_proto import VERSION, files
+from stagewise_proto.channels import Address
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.placement import parse_range
+from stagewise_router.settings import RouterSettings
+
+__all__ = ["main"]
+
+_app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_Device = Annotated[str, option("device", "auto, cpu, cuda or cuda:N.")]
+_Threads = Annotated[int | None, option("threads", "CPU threads in all. Default: one per core.", min=1, max=1024)]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@_app.callback()
+def _stagewise(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Serve one language model from several hosts."""
+
+
+@_app.command("serve")
+@with_router_settings
+def _serve(
+    settings: RouterSettings,
+    stages: Annotated[int | None, option("stages", "Default: one per GPU, or two on CPU.", min=1, max=64)] = None,
+    device: _Device = "auto",
+    threads: _Threads = None,
+) -> None:
+    """Run a router and its stages on this machine."""
+    _check_stage_count(settings, stages)
+    listener, source = _listen(settings), files.pin(settings.model)
+    devices = _launcher.assign_devices(device, len(settings.split) if settings.split else stages)
+    with _launcher.launch(devices, threads or _launcher.usable_cores()) as local:
+        _route(settings, source, listener, local.addresses)
+
+
+@_app.command("router")
+@with_router_settings
+def _router(
+    settings: RouterSettings,
+    stage: Annotated[list[str], option("stage", "HOST:PORT of each stage, in ring order. Repeat it, or use commas.")],
+) -> None:
+    """Run the router over stages that run elsewhere."""
+    addresses = [Address.parse(text) for entry in stage for text in entry.split(",") if text.strip()]
+    if not addresses:
+        raise StagewiseError("--stage is empty. Give each stage's HOST:PORT.")
+    _check_stage_count(settings, len(addresses))
+    listener = _listen(settings)
+    _route(settings, files.pin(settings.model), listener, lambda: addresses)
+
+
+@_app.command("stage")
+def _stage(
+    listen: Annotated[str, option("listen", "HOST:PORT for gRPC.")] = "127.0.0.1:50051",
+    device: _Device = "auto",
+    threads: _Threads = None,
+    layers: Annotated[str | None, option("layers", "Accept only layers A to B-1, written A:B.")] = None,
+    advertise: Annotated[
+        str | None, option("advertise", "HOST:PORT at which the previous stage finds this one.")
+    ] = None,
+    insecure: Annotated[bool, option("insecure", "Listen beyond loopback, open to all who can connect.")] = False,
+    supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+) -> None:
+    """Run one stage server. A router tells it which model and layers to load."""
+    address, pinned = Address.parse(listen), parse_range(layers) if layers else None
+    advertised = Address.parse(advertise) if advertise else None
+    if not (address.is_loopback or insecure):
+        raise StagewiseError(
+            f"Anyone who can reach {address} could use this stage. Add --insecure if you trust the whole network."
+        )
+    if supervised:  # The router reports for its own stages.
+        logging.getLogger("stagewise_stage").setLevel(logging.ERROR)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, lambda *_: os._exit(0))  # Threads in a kernel or a download cannot be joined.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+    from stagewise_stage import server
+    from stagewise_stage.service import StageSettings
+
+    try:
+        settings = StageSettings(address, device, threads or _launcher.usable_cores(), pinned, advertised)
+        running, address = server.start(settings)
+    except StagewiseError as error:
+        if not supervised:
+            raise
+        print(error, flush=True)
+        raise typer.Exit(1) from error
+    print(f"{_launcher.READY}{address}", flush=True)
+    running.wait_for_termination()
+
+
+def _exit_with_parent() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def _check_stage_count(settings: RouterSettings, stages: int | None) -> None:
+    if settings.split and stages and len(settings.split) != stages:
+        raise StagewiseError(f"--split has {len(settings.split)} parts for {stages} stages. Give one for each stage.")
+
+
+def _listen(settings: RouterSettings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        where, cause = Address(settings.host, settings.port), (error.strerror or str(error)).partition(" (")[0]
+        raise StagewiseError(f"Cannot listen on {where}: {cause}. Choose another --port or --host.") from error
+
+
+def _route(
+    settings: RouterSettings, source: pb.ModelSource, listener: socket.socket, stages: Callable[[], Sequence[Address]]
+) -> None:
+    # transformers imports torch wherever it is installed, which would cost the router seconds and memory.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from stagewise_router import server
+
+    server.run(settings, source, stages(), listener)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
+    for package in "stagewise_router", "stagewise_stage":
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        _app(prog_name="stagewise")
+    except StagewiseError as error:
+        sys.exit(f"Error: {error}")
