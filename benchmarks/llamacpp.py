@@ -1,0 +1,89 @@
+"""llama.cpp as the peer. It runs in process through its batch API, so it pays nothing for HTTP or scheduling."""
+
+import json
+import time
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+from safetensors import safe_open
+
+from workloads import Prompts, Timing
+
+_STREAMS, _CONTEXT, _BATCH = 16, 1280, 2048
+
+
+def write_f16_gguf(folder: Path, out: Path) -> None:
+    """A single-file Llama checkpoint with unscaled RoPE. Prompts are token ids, so the vocabulary is left out."""
+    config = json.loads((folder / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        for name in file.keys():  # noqa: SIM118 (not a dict)
+            tensor = file.get_tensor(name)
+            if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours where we rotate halves.
+                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.float() if tensor.ndim == 1 else tensor.half()
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._silence = llama_cpp.llama_log_callback(lambda *_: None)
+        llama_cpp.llama_log_set(self._silence, None)
+        llama_cpp.llama_backend_init()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        if not model:
+            raise RuntimeError(f"llama.cpp could not load {path}")
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.n_batch = _STREAMS * _CONTEXT, _STREAMS, _BATCH
+        params.n_threads = params.n_threads_batch = threads
+        self.description = f"llama-cpp-python {llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode()}"
+        self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._context = llama_cpp.llama_init_from_model(model, params)
+        self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
+
+    def generate(self, prompts: Prompts, output: int) -> Timing:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        start = time.perf_counter()
+        tokens = self._step(prompts, 0)
+        first = time.perf_counter() - start
+        for position in range(len(prompts[0]), len(prompts[0]) + output - 1):
+            tokens = self._step([[token] for token in tokens], position)
+        return Timing(first, time.perf_counter() - start)
+
+    def _step(self, sequences: Prompts, position: int) -> list[int]:
+        batch, row, ends = self._batch, 0, []
+        for sequence, tokens in enumerate(sequences):
+            for offset, token in enumerate(tokens):
+                batch.token[row], batch.pos[row], batch.logits[row] = (
+                    token,
+                    position + offset,
+                    offset == len(tokens) - 1,
+                )
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                row += 1
+            ends.append(row - 1)
+        batch.n_tokens = row
+        if code := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {code}")
+        logits = (llama_cpp.llama_get_logits_ith(self._context, end) for end in ends)
+        return [int(np.ctypeslib.as_array(each, (self.vocab,)).argmax()) for each in logits]

@@ -1,0 +1,66 @@
+"""Stage runners chained in this process, for tests that need many models or splits and no network."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router import wire
+from stagewise_router.pages import PagePool, PrefixHasher
+from stagewise_router.request import Request, Sampling
+from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from stagewise_stage.runner import Runner
+
+PAGES, STEP_TOKENS, SEQUENCES = 96, 48, 12
+
+
+def load(folder, start, end, dtype="float32", device="cpu", **options):
+    request = pb.LoadRequest(
+        model=pb.ModelSource(name=str(folder)),
+        dtype=dtype,
+        layers=pb.LayerRange(start=start, end=end),
+        limits=pb.StepLimits(tokens=STEP_TOKENS, sequences=SEQUENCES, context=512),
+        **options,
+    )
+    runner = Runner(request, torch.device(device), threads=2)
+    runner.allocate(pb.AllocateRequest(page_size=max(16, runner.loaded.page_multiple), pages=[PAGES]))
+    return runner
+
+
+def generate(folder, cuts, prompts, max_tokens=4, **options):
+    """Greedy completions, shaped like the API's, from stages that meet at `cuts`."""
+    runners = [load(folder, start, end, **options) for start, end in itertools.pairwise(cuts)]
+    page_size = max(16, runners[0].loaded.page_multiple)
+    limits = SchedulerLimits(stages=1, lanes=1, tokens=STEP_TOKENS, sequences=SEQUENCES)
+    scheduler = Scheduler(limits, PagePool(PAGES), PrefixHasher([], page_size))
+    tokens = {Request(prompt, Sampling(max_tokens + i % 3, top_logprobs=3)): [] for i, prompt in enumerate(prompts)}
+    for request in tokens:
+        scheduler.add(request)
+    while step := scheduler.schedule():
+        sampled = wire.Sampled(_pass_through(runners, wire.encode(step, 1, page_size)))
+        for row, request in scheduler.complete(sampled.token_ids):
+            tokens[request].append(sampled.token(row, request))
+    return [{"choices": [{"logprobs": _logprobs(each)}]} for each in tokens.values()]
+
+
+def _pass_through(runners, step):
+    tensors = {}
+    for runner in runners:
+        del step.activations[:]
+        for name, tensor in tensors.items():
+            step.activations.add(name=name, dtype=runner.dtype, shape=tensor.shape)
+        checked = runner.check(step)
+        buffer = runner.receive_buffer(checked)
+        if tensors:
+            buffer.copy_(torch.cat([tensor.flatten() for tensor in tensors.values()]).view(torch.uint8))
+        tensors = runner.run(checked, buffer).tensors
+    return pb.Result(**{name: np.asarray(tensor).tobytes() for name, tensor in tensors.items()})
+
+
+def _logprobs(tokens):
+    return {
+        "tokens": [f"token_id:{token.id}" for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [{f"token_id:{i}": value for i, value in token.alternatives} for token in tokens],
+    }

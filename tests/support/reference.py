@@ -1,0 +1,42 @@
+"""The independent answer: transformers, in float32, on the whole sequence at once."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.tiny import VOCAB
+
+TOLERANCE = 1e-3
+
+
+def random_prompt(length, seed=0):
+    generator = random.Random(f"{length}/{seed}")
+    return [generator.randrange(3, VOCAB) for _ in range(length)]
+
+
+def token_ids(completion):
+    return [int(name.removeprefix("token_id:")) for name in completion["choices"][0]["logprobs"]["tokens"]]
+
+
+class Reference:
+    def __init__(self, model):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+    def errors(self, prompt, completion):
+        """How far each reported logprob is from the reference's, and each greedy choice from its best."""
+        generated = token_ids(completion)
+        expected = self.logprobs(prompt + generated[:-1])[len(prompt) - 1 :]
+        reported = completion["choices"][0]["logprobs"]
+        errors = []
+        for row, own, top in zip(expected, reported["token_logprobs"], reported["top_logprobs"], strict=True):
+            errors.append(abs(own - row.max().item()))
+            errors += [abs(value - row[int(name.removeprefix("token_id:"))].item()) for name, value in top.items()]
+        return torch.tensor(errors)
+
+    def check(self, prompt, completion):
+        assert self.errors(prompt, completion).max() < TOLERANCE

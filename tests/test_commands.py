@@ -1,0 +1,158 @@
+"""What an operator sees when starting, stopping, or getting something wrong."""
+
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support import tiny
+from support.processes import Process, Server, Stage, free_port, router, wait_for
+from support.reference import random_prompt
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_stopping_serve_leaves_no_process_behind(model, reference, how):
+    with Server("serve", model, "--device", "cpu") as server:
+        reference.check([5, 6], server.ready().complete([5, 6]))
+        assert [stage["kernels"][:2] for stage in server.status()["stages"]] == ["c-", "c-"]
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(children) == 2
+        body = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            server.process.send_signal(how)
+            if how != signal.SIGKILL:
+                assert "shutting down" in response.read().decode()
+                assert server.process.wait(10) == 0
+        wait_for(lambda: all(gone(child) for child in children), 10)
+        assert "Traceback" not in server.output
+
+
+def test_ctrl_c_during_start_up_leaves_no_process_behind(model):
+    with Server("serve", model, "--device", "cpu") as server:
+        children = wait_for(lambda: (found := psutil.Process(server.process.pid).children())[1:] and found)
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(10)
+        wait_for(lambda: all(gone(child) for child in children), 10)
+        assert "Traceback" not in server.output
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "no-such-owner/no-such-model"])
+def test_a_missing_model(name):
+    with Server("serve", name, env=OFFLINE) as server:
+        assert name in server.refusal()
+
+
+def test_a_busy_port(model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Stage(port=port) as stage, Process("serve", model, "--port", port) as server:
+            assert f"Cannot listen on 127.0.0.1:{port}" in server.refusal()
+            assert f"Cannot listen on 127.0.0.1:{port}" in stage.refusal()
+
+
+def test_two_stages_never_share_a_port(stages):
+    with Stage(port=stages[0].address.rpartition(":")[2]) as second:
+        assert "in use" in second.refusal()
+
+
+def test_a_stage_listens_beyond_loopback_only_when_told_to():
+    with Stage("--listen", "0.0.0.0:0") as stage:
+        assert "--insecure" in stage.refusal()
+
+
+def test_a_device_that_is_not_there(model):
+    with Server("serve", model, "--device", "cuda:99") as server:
+        assert "There is no cuda:99" in server.refusal()
+
+
+def test_an_unsupported_architecture(own_model):
+    tiny.edit_config(own_model, model_type="mamba")
+    with Server("serve", own_model) as server:
+        assert "'mamba' (model_type in config.json) is not supported. Supported: llama" in server.refusal()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--split", "2,3"], "gap at layers 5:6"),
+        (["--split", "0:4,3:6"], "overlap at layers 3:4"),
+        (["--split", "2,2,2"], "3 parts for 2 stages"),
+        (["--max-model-len", 4000], "over the model's 2048 positions"),
+        (["--max-model-len", 100, "--kv-cache-tokens", 50], "cannot hold one request"),
+        (["--kv-cache-tokens", 10**9], "does not fit"),
+    ],
+)
+def test_impossible_settings(model, stages, flags, message):
+    with router(model, stages[:2], *flags) as server:
+        assert message in server.refusal()
+
+
+def test_a_model_that_does_not_fit(own_model, stages):
+    tiny.edit_config(own_model, hidden_size=65536, intermediate_size=1 << 20)
+    with router(own_model, stages[:2]) as server:
+        assert "The model does not fit" in server.refusal()
+        assert "Loading" not in server.output
+
+
+def test_a_missing_tensor_or_tokenizer(own_model, stages):
+    tiny.edit_tensors(own_model, lambda tensors: tensors.pop("model.norm.weight"))
+    with router(own_model, stages[:2]) as server:
+        assert f"stage 1 ({stages[1].address})" in server.refusal()
+        assert "missing: model.norm.weight" in server.refusal()
+    (own_model / "tokenizer.json").unlink()
+    with router(own_model, stages[:2]) as server:
+        assert "Cannot load the tokenizer" in server.refusal()
+
+
+def test_stages_with_different_checkpoints(model, tmp_path):
+    """One path names another folder in each process, as it would on each host."""
+    original, tuned = shutil.copytree(model, tmp_path / "original"), tiny.build(tmp_path / "tuned", seed=1)
+    with (
+        Stage(cwd=original) as first,
+        Stage(cwd=tuned) as second,
+        router("/proc/self/cwd", [first, second], cwd=original) as server,
+    ):
+        assert "have different checkpoints: model.safetensors differs" in server.refusal()
+
+
+def test_pinned_layers(model, reference, stages):
+    with Stage("--layers", "0:4") as first, Stage("--layers", "3:6") as last:
+        with router(model, [first, last]) as server:
+            assert "overlap at layers 3:4" in server.refusal()
+        with router(model, [stages[0], last]) as server:
+            reference.check([5], server.ready().complete([5]))
+            assert [stage["layers"] for stage in server.status()["stages"]] == [[0, 3], [3, 6]]
+
+
+def test_every_link_must_reach_the_intended_stage(model, stages):
+    with router(model, [stages[0], stages[0]]) as server:
+        assert "the same process" in server.refusal()
+    with Stage("--advertise", stages[1].address) as misled, Stage("--advertise", f"127.0.0.1:{free_port()}") as hidden:
+        with router(model, [stages[0], misled]) as server:
+            assert "leads to some other stage" in server.refusal()
+        with router(model, [stages[0], hidden]) as server:
+            assert "cannot reach the next stage" in server.refusal()
+
+
+def test_the_router_may_start_before_its_stages(model, reference, stages):
+    port = free_port()
+    with router(model, [f"127.0.0.1:{port}", stages[0]]) as server:
+        health = httpx.get(f"{server.url}/health")
+        assert health.status_code == 503
+        assert f"stage 0 (127.0.0.1:{port}) is waiting" in health.text
+        with Stage(port=port):
+            reference.check(random_prompt(9), server.ready().complete(random_prompt(9)))

@@ -1,0 +1,148 @@
+"""Configs and checkpoints as they are published, and as they go wrong."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage import checkpoint
+from support import in_process, tiny
+from support.reference import Reference, random_prompt
+
+PROMPTS = [random_prompt(200), random_prompt(3)]
+YARN = {"factor": 16.0, "original_max_position_embeddings": 128}
+VARIANTS = {
+    "plain rope": {"rope_scaling": None},
+    "llama3 under type": {"rope_scaling": {"type" if k == "rope_type" else k: v for k, v in tiny.LLAMA3_ROPE.items()}},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "yarn": {"rope_scaling": YARN | {"type": "yarn"}},
+    "yarn untruncated": {"rope_scaling": YARN | {"rope_type": "yarn", "truncate": False, "beta_fast": 16.0}},
+    "yarn mscale": {"rope_scaling": YARN | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.5}},
+    "yarn attention factor": {"rope_scaling": YARN | {"rope_type": "yarn", "attention_factor": 0.8}},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "no head_dim, no groups": {"head_dim": None, "num_attention_heads": 3, "num_key_value_heads": None},
+    "head size that the C kernel refuses": {"head_dim": 20},
+    "bfloat16 weights": {"stored": torch.bfloat16},
+    "float16 weights": {"stored": torch.float16},
+    "shards": {"shard_size": "300KB"},
+}
+
+
+def assert_matches(folder, cuts, reference):
+    for prompt, completion in zip(PROMPTS, in_process.generate(folder, cuts, PROMPTS), strict=True):
+        reference.check(prompt, completion)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_match_transformers(tmp_path, variant):
+    tiny.build(tmp_path, **VARIANTS[variant])
+    assert_matches(tmp_path, [0, 2, 6], Reference(tmp_path))
+
+
+@pytest.mark.parametrize("cut", range(1, 6))
+def test_a_stage_may_start_at_any_layer(model, reference, cut):
+    assert_matches(model, [0, cut, 6], reference)
+
+
+def test_the_new_config_spelling_gives_the_same_logits(own_model, reference):
+    rope = tiny.LLAMA3_ROPE | {"rope_theta": tiny.CONFIG["rope_theta"]}
+    tiny.edit_config(
+        own_model, rope_parameters=rope, rope_theta=None, rope_scaling=None, torch_dtype=None, dtype="float32"
+    )
+    assert_matches(own_model, [0, 6], reference)
+
+
+def test_a_config_saved_on_windows_loads(own_model, reference):
+    text = json.dumps(tiny.CONFIG, indent=2).replace("\n", "\r\n")
+    (own_model / "config.json").write_bytes(text.encode("utf-8-sig"))
+    assert_matches(own_model, [0, 6], reference)
+
+
+@pytest.mark.parametrize("cuts", [[0, 6], [0, 3, 6], [0, 1, 5, 6]])
+@pytest.mark.parametrize("redundant_head", [False, True])
+def test_tied_embeddings(tmp_path, cuts, redundant_head):
+    reference = Reference(tiny.build(tmp_path, tie_word_embeddings=True))
+    if redundant_head:
+        tiny.edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    assert_matches(tmp_path, cuts, reference)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "rope_type.*'spiral'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "needs a factor"),
+        ({"hidden_act": "gelu"}, "hidden_act.*'gelu'"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_key_value_heads": 4}, "must divide"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantized"),
+        ({"num_hidden_layers": 5}, r"unexpected: model\.layers\.5\."),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused(own_model, changes, message):
+    tiny.edit_config(own_model, **changes)
+    with pytest.raises(StagewiseError, match=message):
+        in_process.load(own_model, 0, 5)
+
+
+def test_every_mismatch_is_listed_before_a_weight_is_read(own_model, monkeypatch):
+    def damage(tensors):
+        del tensors["model.layers.3.mlp.up_proj.weight"], tensors["model.norm.weight"]
+        tensors["model.layers.4.mlp.up_proj.bias"] = torch.zeros(200)
+        tensors["lm_head.weight"] = torch.zeros(7, 120)
+        tensors["model.layers.5.input_layernorm.weight"] = torch.zeros(120, dtype=torch.int8)
+
+    tiny.edit_tensors(own_model, damage)
+    monkeypatch.setattr(checkpoint.Checkpoint, "blocks", lambda *_: pytest.fail("read a weight"))
+    with pytest.raises(StagewiseError) as caught:
+        in_process.load(own_model, 3, 6)
+    assert str(caught.value).endswith(
+        "missing: model.layers.3.mlp.up_proj.weight, model.norm.weight; unexpected: model.layers.4.mlp.up_proj.bias; "
+        "wrong shape: lm_head.weight [7, 120] (expected [330, 120]); "
+        "unsupported type: model.layers.5.input_layernorm.weight I8."
+    )
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    folder = tiny.build(tmp_path, shard_size="300KB")
+    return folder, json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+
+
+def test_a_missing_shard_stops_only_the_stage_that_needs_it(sharded):
+    folder, shards = sharded
+    lost = shards["model.layers.4.mlp.up_proj.weight"]
+    (folder / lost).unlink()
+    assert sorted(in_process.load(folder, 0, 3).loaded.backends) == [0, 1, 2]
+    with pytest.raises(StagewiseError, match=f"lacks {lost}"):
+        in_process.load(folder, 3, 6)
+
+
+def test_a_stale_index_is_refused_by_file_name_and_the_remedy_works(sharded):
+    folder, shards = sharded
+    reference, index = Reference(folder), folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(shards, "model-00001-of-00030.safetensors")}))
+    with pytest.raises(StagewiseError, match=r"model-00001-of-00030\.safetensors.*delete the index"):
+        in_process.load(folder, 0, 6)
+    index.unlink()
+    assert_matches(folder, [0, 6], reference)
+
+
+@pytest.mark.parametrize("keep", [0, 100, -100])
+def test_a_truncated_file_is_named(own_model, keep):
+    path = own_model / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(StagewiseError, match=r"model\.safetensors is not a whole safetensors file"):
+        in_process.load(own_model, 0, 6)
+
+
+def test_digests_tell_a_fine_tune_from_a_copy(model, own_model, tmp_path):
+    def digests(folder):
+        return checkpoint.digests(pb.ModelSource(name=str(folder)))
+
+    assert digests(shutil.copytree(model, tmp_path / "copy")) == digests(model)
+    tiny.edit_tensors(own_model, lambda tensors: tensors["model.layers.2.self_attn.v_proj.weight"].mul_(1.001))
+    assert digests(own_model)["model.safetensors"] != digests(model)["model.safetensors"]

@@ -1,0 +1,120 @@
+"""A stage as any gRPC client sees it."""
+
+import random
+from array import array
+
+import grpc
+import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from stagewise_proto import framing
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_proto.v1.stage_pb2_grpc import StageStub
+
+CACHE = pb.AllocateRequest(page_size=16, pages=[4])
+
+
+def ints(*values):
+    return array("i", values).tobytes()
+
+
+def step(**changes):
+    sampling = pb.Sampling(
+        rows=ints(1), temperatures=bytes(4), top_ps=array("f", [1]).tobytes(), top_ks=ints(0), seeds=bytes(8)
+    )
+    tables = [pb.PageTable(counts=ints(1), pages=ints(3))]
+    fields = {"token_ids": ints(5, 6), "starts": ints(0), "lengths": ints(2), "tables": tables, "sampling": sampling}
+    return pb.Step(**{"epoch": 9} | fields | changes)
+
+
+@pytest.fixture(scope="module")
+def channel(stages):
+    with grpc.insecure_channel(stages[0].address) as channel:
+        yield channel
+
+
+@pytest.fixture(scope="module")
+def stub(channel, model):
+    stub = StageStub(channel)
+    limits = pb.StepLimits(tokens=8, sequences=2, context=64)
+    source, layers = pb.ModelSource(name=str(model)), pb.LayerRange(start=0, end=6)
+    stub.Load(pb.LoadRequest(model=source, dtype="float32", layers=layers, limits=limits))
+    stub.Allocate(CACHE)
+    return stub
+
+
+def send(stub, frame):
+    """Open an epoch, send one frame and return the next event."""
+    events = stub.Open(pb.OpenRequest(epoch=9), timeout=20)
+    try:
+        assert next(events).HasField("ready")
+        stub.Forward.future(iter([frame])).exception()
+        return next(events)
+    finally:
+        events.cancel()
+
+
+def test_reflection_and_health(channel):
+    database = ProtoReflectionDescriptorDatabase(channel)
+    assert {"stagewise.v1.Stage", "grpc.health.v1.Health"} <= set(database.get_services())
+    assert "Forward" in DescriptorPool(database).FindServiceByName("stagewise.v1.Stage").methods_by_name
+    for service in "", "stagewise.v1.Stage":
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+        assert reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pb.Frame(step=step(number=1)), "expected step 0"),
+        (pb.Frame(step=step(token_ids=ints(5, 330))), "token_ids must lie in 0..329"),
+        (pb.Frame(step=step(token_ids=ints(*range(9)))), "1 to 8 tokens"),
+        (pb.Frame(step=step(lengths=ints(1))), "add up"),
+        (pb.Frame(step=step(starts=ints(15))), "page counts"),
+        (pb.Frame(step=step(starts=ints(63))), "64 positions"),
+        (pb.Frame(step=step(tables=[pb.PageTable(counts=ints(1), pages=ints(4))])), "pages must lie in 0..3"),
+        (pb.Frame(step=step(tables=[])), "one page table"),
+        (pb.Frame(step=step(sampling=pb.Sampling(rows=ints(2)))), "rows must lie in 0..1"),
+        (pb.Frame(step=step(activations=[pb.Tensor(name="hidden")])), "tensors must be"),
+        (pb.Frame(step=step(), data=b"x"), "more than the 0 activation bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_step_ends_the_epoch_and_the_stage_lives(stub, reference, frame, message):
+    with pytest.raises(grpc.RpcError) as caught:
+        send(stub, frame)
+    assert message in caught.value.details()
+    result = send(stub, pb.Frame(step=step())).result
+    assert result.token_ids == ints(reference.logprobs([5, 6])[-1].argmax())
+    assert [timing.compute_seconds > 0 for timing in result.timings] == [True]
+
+
+def test_a_step_from_another_epoch_is_refused_without_harm(stub):
+    events = stub.Open(pb.OpenRequest(epoch=10), timeout=20)
+    next(events)
+    assert "epoch 9 is not open" in stub.Forward.future(iter([pb.Frame(step=step())])).exception().details()
+    stub.Forward(iter([pb.Frame(step=step(epoch=10))]))
+    assert next(events).result.epoch == 10
+    events.cancel()
+
+
+def test_new_cache_tensors_get_a_new_fingerprint(stub):
+    assert stub.Allocate(CACHE).fingerprint != stub.Allocate(CACHE).fingerprint
+
+
+@pytest.mark.parametrize("sizes", [[], [10], [framing.FRAME_BYTES], [framing.FRAME_BYTES + 1, 3, 2_000_000]])
+def test_frames_join_to_what_was_split(sizes):
+    tensors = [random.Random(size).randbytes(size) for size in sizes]
+    frames = iter([*framing.split(step(), map(memoryview, tensors)), pb.Frame(step=step(number=1))])
+    joined = bytearray(sum(sizes))
+    framing.join(next(frames), frames, memoryview(joined))
+    assert joined == b"".join(tensors)
+    assert next(frames).step.number == 1
+
+
+def test_a_step_cut_short_is_an_error():
+    with pytest.raises(StagewiseError, match="after 2 of 5"):
+        framing.join(pb.Frame(step=step(), data=b"ab"), iter([pb.Frame(step=step())]), memoryview(bytearray(5)))

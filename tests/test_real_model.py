@@ -1,0 +1,48 @@
+"""SmolLM2, from the Hub."""
+
+import re
+from pathlib import Path
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from support.processes import Server, Stage, router
+from support.reference import Reference
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def test_the_official_client_chats_with_two_stages():
+    with Server("serve", SMALL, "--device", "cpu") as server:
+        client = openai.OpenAI(base_url=f"{server.ready().url}/v1", api_key="-")
+        reply = client.chat.completions.create(model=SMALL, messages=QUESTION, temperature=0)
+        assert "Paris" in reply.choices[0].message.content
+        assert reply.choices[0].finish_reason == "stop"
+        assert len(server.status()["stages"]) == 2
+
+
+def test_real_weights_match_transformers(stages):
+    prompt = AutoTokenizer.from_pretrained(SMALL).encode(Path(__file__).read_text())[:400]
+    with router(SMALL, stages[:3], "--split", "1,19,10", "--max-num-batched-tokens", 96) as server:
+        Reference(SMALL).check(prompt, server.ready().complete(prompt, 16))
+
+
+def memory(stage, field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{stage.process.pid}/status").read_text())[1])
+
+
+@pytest.mark.parametrize("split", ["32", "16,16"])
+def test_a_stage_needs_little_more_than_its_weights_and_cache(split):
+    tokens = 1040  # The one request fills the cache, so none of the allowance is slack.
+    with Stage("--threads", 2) as first, Stage() as second:
+        ring = [first, second][: split.count(",") + 1]
+        before = [stage.address and memory(stage, "VmRSS") for stage in ring]
+        with router(LARGER, ring, "--split", split, "--kv-cache-tokens", tokens, dtype="auto") as server:
+            server.ready().complete(list(range(100, 1124)), 16)
+            for stage, empty, status in zip(ring, before, server.status()["stages"], strict=True):
+                cache = tokens * len(status["backends"]) * 2 * 5 * 64 * 2
+                ratio = (memory(stage, "VmHWM") - empty - cache) / status["weight_bytes"]
+                print(f"layers {status['layers']}: peak memory is {ratio:.2f} x its weights")
+                assert 1 <= ratio <= 1.3
