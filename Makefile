@@ -6,7 +6,7 @@ GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
 
-.PHONY: install serve test lint proto proto-check bench
+.PHONY: install serve test lint proto proto-check bench gpu-check
 
 install: $(INSTALLED)
 
@@ -31,6 +31,10 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+# Installs nothing, so that it runs offline in any environment that has the dependencies.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 # This generator's output imports on every protobuf that we support; newer ones pin their own run time.
 $(GENERATOR):

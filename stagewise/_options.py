@@ -19,9 +19,26 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+class Backend(StrEnum):
+    flash_attn = "flash_attn"
+    triton = "triton"
+    cpu = "cpu"
+    torch = "torch"
+
+
+class LoadFormat(StrEnum):
+    auto = "auto"
+    dummy = "dummy"
+
+
 def option(name: str, meaning: str, **rules: Any) -> Any:
     """Every flag is also a STAGEWISE_* variable."""
     return typer.Option(f"--{name}", envvar=f"STAGEWISE_{name.upper().replace('-', '_')}", help=meaning, **rules)
+
+
+BackendFlag = Annotated[
+    Backend | None, option("attention-backend", "For every layer. Default: the best for each.", case_sensitive=False)
+]
 
 
 def _settings(
@@ -33,7 +50,7 @@ def _settings(
     max_model_len: Annotated[int | None, option("max-model-len", "Longest prompt plus output.", min=2)] = None,
     kv_cache_tokens: Annotated[int | None, option("kv-cache-tokens", "Cache size. Default: by memory.", min=2)] = None,
     max_num_seqs: Annotated[
-        int, option("max-num-seqs", "Requests that run at once.", min=1, max=65536)
+        int, option("max-num-seqs", "Requests that run at once.", min=1, max=8192)
     ] = RouterSettings.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int | None, option("max-num-batched-tokens", "Tokens per step: 2048 on GPUs, else 512.", min=1, max=1 << 20)
@@ -41,6 +58,9 @@ def _settings(
     gpu_memory_utilization: Annotated[
         float, option("gpu-memory-utilization", "The share of each GPU that its stages may use.", min=0, max=1)
     ] = RouterSettings.gpu_memory_utilization,
+    attention_backend: BackendFlag = None,
+    enforce_eager: Annotated[bool, option("enforce-eager", "Do not use CUDA graphs.")] = False,
+    load_format: Annotated[LoadFormat, option("load-format", "dummy: random weights, for timing.")] = LoadFormat.auto,
     served_model_name: Annotated[str | None, option("served-model-name", "The model's name in the API.")] = None,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
 ) -> RouterSettings:
@@ -55,6 +75,9 @@ def _settings(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         gpu_memory_utilization=gpu_memory_utilization,
+        attention_backend=attention_backend,
+        enforce_eager=enforce_eager,
+        random_weights=load_format is LoadFormat.dummy,
         served_model_name=served_model_name,
         api_key=api_key,
     )

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from stagewise import _launcher
-from stagewise._options import option, with_router_settings
+from stagewise._options import BackendFlag, option, with_router_settings
 from stagewise_proto import VERSION, files
 from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError
@@ -80,6 +80,7 @@ def _stage(
     advertise: Annotated[
         str | None, option("advertise", "HOST:PORT at which the previous stage finds this one.")
     ] = None,
+    attention_backend: BackendFlag = None,
     insecure: Annotated[bool, option("insecure", "Listen beyond loopback, open to all who can connect.")] = False,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
 ) -> None:
@@ -91,7 +92,7 @@ def _stage(
             f"Anyone who can reach {address} could use this stage. Add --insecure if you trust the whole network."
         )
     if supervised:  # The router reports for its own stages.
-        logging.getLogger("stagewise_stage").setLevel(logging.ERROR)
+        logging.getLogger("stagewise_stage.service").setLevel(logging.ERROR)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))  # Threads in a kernel or a download cannot be joined.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -100,7 +101,9 @@ def _stage(
     from stagewise_stage.service import StageSettings
 
     try:
-        settings = StageSettings(address, device, threads or _launcher.usable_cores(), pinned, advertised)
+        settings = StageSettings(
+            address, device, threads or _launcher.usable_cores(), pinned, advertised, attention_backend
+        )
         running, address = server.start(settings)
     except StagewiseError as error:
         if not supervised:

@@ -1,8 +1,12 @@
 import contextlib
+import os
 import shutil
 
 import pytest
 
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # `make gpu-check` sets cuda:0.
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 pytest.register_assert_rewrite("support")
 
 from support import tiny  # noqa: E402
@@ -10,13 +14,9 @@ from support.processes import Stage  # noqa: E402
 from support.reference import Reference  # noqa: E402
 
 
-def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="Where stages and kernels run: cpu or cuda.")
-
-
 @pytest.fixture(scope="session")
-def device(request):
-    return {"cuda": "cuda:0"}.get(name := request.config.getoption("--device"), name)
+def device():
+    return DEVICE
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ Attend = Callable[[Tensor, LayerCache, float], Tensor]
 class AttentionBackend(ABC):
     name: str
     page_multiple = 1
+    capturable = False  # In a CUDA graph: `prepare` and its result never wait for the device.
 
     @abstractmethod
     def refusal(self, shape: AttentionShape) -> str | None:

@@ -29,6 +29,7 @@ class Ops:
     """The operations of a model on one device. `dtype` is that of the cache and the wire."""
 
     name = "torch"
+    capturable = False  # In a CUDA graph.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -17,6 +17,9 @@ class RouterSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
+    attention_backend: str | None = None
+    enforce_eager: bool = False
+    random_weights: bool = False
     served_model_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
 

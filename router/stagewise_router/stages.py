@@ -68,6 +68,7 @@ class Stage:
             "layers": [loaded.layers.start, loaded.layers.end] if loaded.HasField("layers") else None,
             "backends": dict(sorted(loaded.backends.items())),
             "kernels": loaded.kernels,
+            "graphs": loaded.graphs,
             "weight_bytes": loaded.weight_bytes,
         }
 

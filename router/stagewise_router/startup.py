@@ -76,10 +76,15 @@ async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
             dtype=plan.model.dtype,
             layers=pb.LayerRange(start=part.start, end=part.stop),
             limits=pb.StepLimits(tokens=plan.limits.tokens, sequences=plan.limits.sequences, context=plan.context),
+            attention_backend=settings.attention_backend,
+            enforce_eager=settings.enforce_eager,
+            random_weights=settings.random_weights,
         )
         stage.loaded = await stage.reply(stage.stub.Load(request))
         stage.state = "loaded"
 
+    if settings.random_weights:
+        _log.warning("--load-format dummy: the weights are random, so the output is noise.")
     await together(load_stage(stage, part) for stage, part in zip(stages, plan.split, strict=True))
 
     page_size = max(MIN_PAGE_SIZE, *(stage.loaded.page_multiple for stage in stages))  # All are powers of two.

@@ -16,8 +16,9 @@ from stagewise_proto.channels import CHANNEL_OPTIONS
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageStub
-from stagewise_stage.runner import Output, Runner
+from stagewise_stage.runner import Runner
 from stagewise_stage.steps import CheckedStep
+from stagewise_stage.transfers import Pending
 
 _log = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ class LinkError(StagewiseError):
 
 
 @dataclass(frozen=True)
-class _Computed:
+class _Started:
     step: pb.Step
-    output: Output
+    output: Pending
     received: float
     started: float
 
@@ -46,7 +47,7 @@ class Epoch:
         self._steps_received = 0
         self._receiving = threading.Lock()
         # The router bounds the steps in flight, and so this queue.
-        self._outbox: queue.SimpleQueue[Future[_Computed | None] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Future[_Started | None] | None] = queue.SimpleQueue()
 
     def end(self, fault: Exception | None = None) -> None:
         """Any fault ends the epoch, since later steps may read what the failed one never wrote."""
@@ -86,26 +87,34 @@ class Epoch:
             self._steps_received += 1
             self._outbox.put(self._compute.submit(self._run, first.step, checked, buffer, time.perf_counter()))
 
-    def _run(self, step: pb.Step, checked: CheckedStep, buffer: torch.Tensor, received: float) -> _Computed | None:
+    def _run(self, step: pb.Step, checked: CheckedStep, buffer: torch.Tensor, received: float) -> _Started | None:
         if self.ended.is_set():
             return None
         started = time.perf_counter()
         try:
-            return _Computed(step, self._runner.run(checked, buffer), received, started)
+            return _Started(step, self._runner.run(checked, buffer), received, started)
         except Exception as error:
-            _log.exception("Step %d failed", step.number)
-            self.end(StagewiseError(f"step {step.number} failed: {error}"))
+            self._fail(step, error)
             return None
 
+    def _fail(self, step: pb.Step, error: Exception) -> None:
+        _log.error("Step %d failed", step.number, exc_info=error)
+        self.end(StagewiseError(f"step {step.number} failed: {error}"))
+
     def _finished(self) -> Iterator[tuple[pb.Step, dict[str, torch.Tensor]]]:
-        while (pending := self._outbox.get()) and (done := pending.result()):
-            done.step.timings.add(
-                queue_seconds=done.started - done.received,
-                compute_seconds=done.output.seconds,
-                send_seconds=max(0.0, time.perf_counter() - done.started - done.output.seconds),
+        while (queued := self._outbox.get()) and (work := queued.result()):
+            try:
+                output = work.output()
+            except RuntimeError as error:  # A GPU reports a kernel's fault only when it is waited for.
+                self._fail(work.step, error)
+                return
+            work.step.timings.add(
+                queue_seconds=work.started - work.received,
+                compute_seconds=output.seconds,
+                send_seconds=max(0.0, time.perf_counter() - work.started - output.seconds),
             )
             self.steps_done += 1
-            yield done.step, done.output.tensors
+            yield work.step, output.tensors
 
     def _frames(self) -> Iterator[pb.Frame]:
         for step, tensors in self._finished():

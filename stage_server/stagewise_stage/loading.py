@@ -13,7 +13,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import checkpoint
 from stagewise_stage.models import parse_config
 from stagewise_stage.models.base import Model, ModelConfig
-from stagewise_stage.weights import Manifest, Weights
+from stagewise_stage.weights import Manifest, RandomTensors, Weights
 
 DTYPES: Final = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -29,6 +29,10 @@ def resolve_dtype(name: str, config: ModelConfig) -> str:
     return name
 
 
+def _stored_dtype(config: ModelConfig) -> torch.dtype:
+    return DTYPES.get(config.dtype, torch.float32)
+
+
 def _shapes(config: ModelConfig, layers: range) -> dict[str, checkpoint.Shape]:
     manifest = Manifest()
     config.build(layers, manifest)
@@ -37,7 +41,7 @@ def _shapes(config: ModelConfig, layers: range) -> dict[str, checkpoint.Shape]:
 
 def weight_bytes(config: ModelConfig, layers: range, ops: Ops, without: Collection[str] = ()) -> int:
     elements = sum(math.prod(shape) for name, shape in _shapes(config, layers).items() if name not in without)
-    return elements * ops.weight_dtype(DTYPES.get(config.dtype, torch.float32)).itemsize
+    return elements * ops.weight_dtype(_stored_dtype(config)).itemsize
 
 
 def describe(source: pb.ModelSource, config: ModelConfig, dtype: str, ops: Ops) -> pb.ModelDescription:
@@ -61,7 +65,9 @@ def describe(source: pb.ModelSource, config: ModelConfig, dtype: str, ops: Ops) 
     )
 
 
-def load(source: pb.ModelSource, config: ModelConfig, layers: range, ops: Ops) -> Model:
+def load(request: pb.LoadRequest, config: ModelConfig, layers: range, ops: Ops) -> Model:
+    needed = _shapes(config, layers)
+    if request.random_weights:
+        return config.build(layers, Weights(ops, RandomTensors(needed, _stored_dtype(config), ops.device)))
     known = _shapes(config, range(config.num_hidden_layers)).keys() | config.skipped_tensors()
-    tensors = checkpoint.Checkpoint(source, _shapes(config, layers), known)
-    return config.build(layers, Weights(ops, tensors))
+    return config.build(layers, Weights(ops, checkpoint.Checkpoint(request.model, needed, known)))

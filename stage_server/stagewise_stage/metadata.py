@@ -11,15 +11,22 @@ _ALIGNMENT = 4  # 16 bytes, which GPU kernels are compiled to expect.
 
 
 class Metadata:
-    def __init__(self, step: CheckedStep) -> None:
-        self.query_lens = step.query_lens
-        arrays = {
-            "token_ids": step.token_ids,
-            "positions": step.positions,
-            "slots": step.slots,
-            "query_starts": np.concatenate(([0], step.query_lens.cumsum()), dtype=np.int32),
-            "context_lens": step.context_lens,
-            "page_starts": step.page_starts,
+    """With `pad_to`, for a decode step, where each section up to the pages starts depends on that size alone."""
+
+    def __init__(self, step: CheckedStep, pad_to: int | None = None) -> None:
+        padding = pad_to - len(step.query_lens) if pad_to else 0
+
+        def padded(array: Ints, filler: int) -> Ints:
+            return np.concatenate((array, [filler] * padding), dtype=np.int32) if padding else array
+
+        self.query_lens = padded(step.query_lens, 1)
+        self._arrays = {
+            "token_ids": padded(step.token_ids, 0),
+            "positions": padded(step.positions, 0),
+            "slots": padded(step.slots, -1),
+            "query_starts": np.concatenate(([0], self.query_lens.cumsum()), dtype=np.int32),
+            "context_lens": padded(step.context_lens, 0),
+            "page_starts": padded(step.page_starts, 0),
             "pages": step.pages,
             "rows": step.rows,
             "temperatures": step.temperatures.view(np.int32),
@@ -27,12 +34,16 @@ class Metadata:
             "top_ks": step.top_ks,
             "noise_keys": step.noise_keys.ravel(),
         }
-        self._arrays = arrays
         self._sections: dict[str, slice] = {}
         self.size = 0
-        for name, array in arrays.items():
+        for name, array in self._arrays.items():
             self._sections[name] = slice(self.size, self.size + len(array))
             self.size += len(array) + -len(array) % _ALIGNMENT
+
+    @staticmethod
+    def decode_bound(sequences: int, pages: int) -> int:
+        """No decode step needs a longer buffer: beside its pages, a sequence has 12 entries."""
+        return pages + 12 * (sequences + _ALIGNMENT)
 
     def write(self, buffer: Ints) -> None:
         for name, array in self._arrays.items():
@@ -42,9 +53,16 @@ class Metadata:
         return buffer[self._sections[name]]
 
     def layout(self, buffer: Tensor, page_size: int, max_context: int) -> PagedLayout:
-        names = "query_starts", "context_lens", "page_starts", "pages", "slots"
-        tensors = {name: self.section(buffer, name) for name in names}
-        return PagedLayout(page_size=page_size, host_query_lens=self.query_lens, max_context=max_context, **tensors)
+        return PagedLayout(
+            page_size=page_size,
+            query_starts=self.section(buffer, "query_starts"),
+            context_lens=self.section(buffer, "context_lens"),
+            page_starts=self.section(buffer, "page_starts"),
+            pages=buffer[self._sections["pages"].start :],  # Open-ended: a replayed step may have more.
+            slots=self.section(buffer, "slots"),
+            host_query_lens=self.query_lens,
+            max_context=max_context,
+        )
 
     def sampling(self, buffer: Tensor) -> SamplingRows:
         return SamplingRows(

@@ -1,9 +1,8 @@
 """A loaded range of layers, and the one path that every step takes through it."""
 
 import hashlib
+import logging
 import secrets
-import time
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,21 +13,21 @@ from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import checkpoint, loading, steps
 from stagewise_stage.cache import BackendMap, PagedCache
+from stagewise_stage.graphs import DecodeGraphs
 from stagewise_stage.metadata import Metadata
 from stagewise_stage.models.base import Activations, Batch
+from stagewise_stage.transfers import CudaTransfers, Pending, Transfers
 
+_log = logging.getLogger(__name__)
 _CPU_WORKING_BYTES = 256 << 20
-_CUDA_SLACK_BYTES = 768 << 20  # What the driver and cuBLAS take beside torch's allocator.
-
-
-@dataclass(frozen=True)
-class Output:
-    tensors: dict[str, Tensor]  # On the host: activations, or on the last stage the fields of a Result.
-    seconds: float
+_CUDA_SLACK_BYTES = 768 << 20  # For graphs, kernel code and the allocator's fragments.
 
 
 class Runner:
     """All methods but `check` and `receive_buffer` belong to the stage's compute thread."""
+
+    _rules: steps.StepRules
+    _graphs: DecodeGraphs | None
 
     def __init__(self, request: pb.LoadRequest, device: torch.device, threads: int) -> None:
         self._config = config = loading.read_config(request.model)
@@ -41,14 +40,17 @@ class Runner:
         self.is_last = layers.stop == config.num_hidden_layers
         self.dtype = loading.resolve_dtype(request.dtype, config)
 
-        kernels = selection.select(device, loading.DTYPES[self.dtype], threads)
+        kernels = selection.select(device, loading.DTYPES[self.dtype], threads, request.attention_backend)
         torch.set_num_threads(kernels.torch_threads)
         self._ops = kernels.ops
         self._shapes = {layer: config.attention(layer, self._ops.dtype) for layer in layers}
-        self._backends = BackendMap(self._shapes, kernels.backends)
-        self._model = loading.load(request.model, config, layers, self._ops)
+        self._backends = BackendMap(self._shapes, kernels, request.attention_backend)
+        if kernels.slow_because:
+            _log.warning("Using the slow torch reference: %s.", kernels.slow_because)
+        self._with_graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
+        self._transfers = CudaTransfers(device) if device.type == "cuda" else Transfers()
+        self._model = loading.load(request, config, layers, self._ops)
         self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple), pages=1)
-        self.fingerprint = b""  # Until the router has sized the cache.
         weight_bytes = loading.weight_bytes(config, layers, self._ops)
         self.loaded = pb.LoadReply(
             layers=request.layers,
@@ -57,6 +59,7 @@ class Runner:
             weight_bytes=weight_bytes,
             working_bytes=self._measure_working_bytes(weight_bytes),
             kernels=self._ops.name,
+            graphs=self._with_graphs,
         )
 
     @property
@@ -69,10 +72,14 @@ class Runner:
             raise StagewiseError("Each cache group needs between 1 and 2^31 slots.")
         if request.page_size % self._backends.page_multiple:
             raise StagewiseError(f"This stage's page size must be a multiple of {self._backends.page_multiple}.")
-        self.fingerprint = b""
+        self._use_cache(request.page_size, pages=1)  # The old tensors must be gone before the new ones come.
         self._use_cache(request.page_size, request.pages[0])
-        self._rehearse([1])
         self._rehearse([min(self._limits.tokens, self._limits.context, 8)])
+        if self._with_graphs:
+            self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self._device)
+        # Largest first, so that the smaller graphs fit in its memory.
+        for size in reversed(self._graphs.sizes) if self._graphs else [1]:
+            self._rehearse([1] * size)
         identity = sorted(checkpoint.digests(self._source).items()), self._layers, self.dtype
         self.fingerprint = hashlib.sha256(repr(identity).encode() + secrets.token_bytes(16)).digest()
 
@@ -82,15 +89,31 @@ class Runner:
     def receive_buffer(self, step: steps.CheckedStep) -> Tensor:
         """Bytes for the step's incoming activations, end to end."""
         elements = len(step.token_ids) * sum(self._rules.activations.values())
-        return torch.empty(elements * self._ops.dtype.itemsize, dtype=torch.uint8)
+        return self._transfers.host_buffer((elements * self._ops.dtype.itemsize,), torch.uint8)
 
-    def run(self, step: steps.CheckedStep, received: Tensor) -> Output:
-        started = time.perf_counter()
-        metadata = Metadata(step)
-        buffer = torch.empty(metadata.size, dtype=torch.int32)
-        metadata.write(buffer.numpy())
-        buffer = buffer.to(self._device)
-        layout = metadata.layout(buffer, self._cache.page_size, int(step.context_lens.max()))
+    def run(self, step: steps.CheckedStep, received: Tensor) -> Pending:
+        """On a GPU this returns once the work is queued, so that the next step can be prepared meanwhile."""
+        return self._transfers.run(lambda: self._compute(step, received))
+
+    def _compute(self, step: steps.CheckedStep, received: Tensor) -> dict[str, Tensor]:
+        graphs, tokens = self._graphs, len(step.token_ids)
+        padded_size = graphs.size_for(step) if graphs else None
+        metadata = Metadata(step, padded_size)
+        staged = self._transfers.host_buffer((metadata.size,), torch.int32)
+        metadata.write(staged.numpy())
+        inputs = self._unpack(received, tokens)
+        if graphs and padded_size:
+            buffer = graphs.buffer[: metadata.size].copy_(staged, non_blocking=True)
+            outputs = graphs.run(metadata, inputs, tokens)
+        else:
+            buffer = staged.to(self._device, non_blocking=True)
+            outputs = self._forward(metadata, buffer, inputs, int(step.context_lens.max()))
+        if not self.is_last:
+            return {name: tensor.to(self._ops.dtype) for name, tensor in outputs.items()}
+        return self._sample(outputs, metadata, buffer, step.top_logprobs) if len(step.rows) else {}
+
+    def _forward(self, metadata: Metadata, buffer: Tensor, inputs: Activations, max_context: int) -> Activations:
+        layout = metadata.layout(buffer, self._cache.page_size, max_context)
         batch = Batch(
             token_ids=metadata.section(buffer, "token_ids"),
             positions=metadata.section(buffer, "positions"),
@@ -98,20 +121,15 @@ class Runner:
             caches=self._cache.layers,
             attend=self._backends.prepare(layout),
         )
-        activations = self._model.forward(batch, self._unpack(received.to(self._device), len(step.token_ids)))
-        if self.is_last:
-            tensors = self._sample(activations, metadata, buffer, step.top_logprobs) if len(step.rows) else {}
-        else:
-            tensors = {name: tensor.to(self._ops.dtype) for name, tensor in activations.items()}
-        return Output({name: tensor.cpu() for name, tensor in tensors.items()}, time.perf_counter() - started)
+        return self._model.forward(batch, inputs)
 
     def _unpack(self, received: Tensor, tokens: int) -> Activations:
-        activations, at = {}, 0
-        for name, width in self._rules.activations.items():
-            tensor = received.view(self._ops.dtype)[at : at + tokens * width]
-            activations[name] = tensor.view(tokens, width).to(self._ops.activation_dtype)
-            at += tokens * width
-        return activations
+        widths = self._rules.activations
+        if not widths:
+            return {}
+        parts = self._transfers.upload(received).view(self._ops.dtype).split([tokens * w for w in widths.values()])
+        dtype = self._ops.activation_dtype
+        return {name: part.view(tokens, -1).to(dtype) for name, part in zip(widths, parts, strict=True)}
 
     def _sample(self, activations: Activations, metadata: Metadata, buffer: Tensor, top: int) -> dict[str, Tensor]:
         rows = metadata.section(buffer, "rows")
@@ -124,19 +142,24 @@ class Runner:
         return result
 
     def _use_cache(self, page_size: int, pages: int) -> None:
+        self.fingerprint = b""  # Until the new tensors are warmed up.
+        self._graphs = None
         self._cache = PagedCache(self._shapes, page_size, pages, self._device)
         activations = self._config.activations(self._layers.start)
         self._rules = steps.StepRules(self._limits, self._config.vocab_size, page_size, pages, self.dtype, activations)
 
-    def _rehearse(self, lengths: list[int], first_start: int = 0) -> None:
-        step = self.check(steps.rehearsal(self._rules, lengths, first_start))
-        self.run(step, self.receive_buffer(step).zero_())
+    def _rehearse(self, lengths: list[int], start: int = 0) -> None:
+        step = self.check(steps.rehearsal(self._rules, lengths, start))
+        self.run(step, self.receive_buffer(step).zero_())()
 
     def _measure_working_bytes(self, weight_bytes: int) -> int:
+        """Run the largest steps: one with every sequence, and one long chunk at the end of the longest context."""
         if self._device.type != "cuda":
             return _CPU_WORKING_BYTES
         limits = self._limits
-        longest = min(limits.tokens - limits.sequences + 1, limits.context)
+        longest = min(limits.tokens, limits.context)
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
-        self._rehearse([longest] + [1] * (limits.sequences - 1), first_start=limits.context - longest)
+        self._rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences)
+        self._rehearse([longest], start=limits.context - longest)
         return torch.cuda.max_memory_reserved(self._device) - weight_bytes + _CUDA_SLACK_BYTES

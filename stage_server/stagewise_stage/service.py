@@ -35,6 +35,7 @@ class StageSettings:
     threads: int
     layers: range | None = None
     advertise: Address | None = None
+    attention_backend: str | None = None  # Overrides the router's choice.
 
 
 @contextmanager
@@ -154,4 +155,5 @@ class StageService(StageServicer):
     def _load(self, request: pb.LoadRequest) -> Runner:
         gc.collect()  # The old weights must be gone before the new ones come.
         torch.cuda.empty_cache()
+        request.attention_backend = self._settings.attention_backend or request.attention_backend
         return Runner(request, self._device, self._settings.threads)

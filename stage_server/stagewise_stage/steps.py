@@ -96,10 +96,10 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     )
 
 
-def rehearsal(rules: StepRules, lengths: Sequence[int], first_start: int = 0) -> pb.Step:
+def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> pb.Step:
     """A real step for warming up and measuring. It writes only page 0, and every sequence samples the hard way."""
     count, tokens = len(lengths), sum(lengths)
-    starts = np.array([first_start] + [0] * (count - 1), np.int32)
+    starts = np.full(count, start, np.int32)
     pages = (-(-(starts + lengths) // rules.page_size)).astype(np.int32)
     return pb.Step(
         token_ids=(np.arange(tokens, dtype=np.int32) % rules.vocab_size).tobytes(),

@@ -4,6 +4,7 @@ A model is built twice: against a `Manifest`, which notes names and shapes and a
 the checkpoint has been checked against those, against `Weights`.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,6 +20,26 @@ class TensorSource(Protocol):
     def dtype(self, name: str) -> torch.dtype: ...
 
     def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]: ...
+
+
+class RandomTensors:
+    """For measuring speed without a checkpoint. Seeded by name, so that every split is the same model."""
+
+    _BLOCK_ROWS = 4096
+
+    def __init__(self, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device) -> None:
+        self._shapes, self._dtype, self._device = shapes, dtype, device
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtype
+
+    def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        rows, *columns = self._shapes[name]
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        mean, spread = (0.0, columns[0] ** -0.5) if columns else (1.0, 0.1)
+        for first in range(0, rows, self._BLOCK_ROWS):
+            block = torch.empty(min(self._BLOCK_ROWS, rows - first), *columns, dtype=self._dtype, device=self._device)
+            yield first, block.normal_(mean, spread, generator=generator)
 
 
 @dataclass(frozen=True)

@@ -53,3 +53,10 @@ def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
     )
     cache = LayerCache(*(each.unflatten(0, (-1, page_size)).to(device) for each in (keys, values)))
     return layout, cache, torch.cat(queries).to(device), torch.cat(expected)
+
+
+def assert_attention_close(out, expected):
+    """Within two steps of the output's own precision, at the size of the values averaged."""
+    tolerance = max(2 * torch.finfo(out.dtype).eps, 1e-5)
+    torch.testing.assert_close(out.cpu().double(), expected, atol=tolerance, rtol=tolerance)
+    assert (out.cpu().double() - expected).norm() < tolerance * expected.norm()

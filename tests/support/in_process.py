@@ -54,7 +54,7 @@ def _pass_through(runners, step):
         buffer = runner.receive_buffer(checked)
         if tensors:
             buffer.copy_(torch.cat([tensor.flatten() for tensor in tensors.values()]).view(torch.uint8))
-        tensors = runner.run(checked, buffer).tensors
+        tensors = runner.run(checked, buffer)().tensors
     return pb.Result(**{name: np.asarray(tensor).tobytes() for name, tensor in tensors.items()})
 
 

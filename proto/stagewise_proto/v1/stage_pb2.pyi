@@ -142,19 +142,25 @@ class StepLimits(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., sequences: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("model", "dtype", "layers", "limits")
+    __slots__ = ("model", "dtype", "layers", "limits", "attention_backend", "enforce_eager", "random_weights")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_BACKEND_FIELD_NUMBER: _ClassVar[int]
+    ENFORCE_EAGER_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     model: ModelSource
     dtype: str
     layers: LayerRange
     limits: StepLimits
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ...) -> None: ...
+    attention_backend: str
+    enforce_eager: bool
+    random_weights: bool
+    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., random_weights: bool = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels")
+    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -168,13 +174,15 @@ class LoadReply(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORKING_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
     layers: LayerRange
     backends: _containers.ScalarMap[int, str]
     page_multiple: int
     weight_bytes: int
     working_bytes: int
     kernels: str
-    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ...) -> None: ...
+    graphs: bool
+    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
     __slots__ = ("page_size", "pages")

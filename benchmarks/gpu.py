@@ -1,0 +1,154 @@
+"""Times a Llama-3.1-8B-shaped model with random weights, beside the card's own limits and transformers.
+
+Each measurement runs by itself, and prints one line of JSON last. `gpu_check.py` runs them all.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workloads import Engine, Prompts, Timing, Workloads, serve
+
+LLAMA_8B: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "torch_dtype": "bfloat16",
+}
+TOY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+
+
+@dataclass(frozen=True)
+class Scale:
+    device: str
+    config: dict[str, Any]
+    streams: int
+    context: int
+    output: int
+    matrix: int  # The side of the matrices that measure the card.
+
+    def layer_parameters(self) -> int:
+        config = self.config
+        hidden, kv_share = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
+        return int(
+            config["num_hidden_layers"] * hidden * (2 * hidden * (1 + kv_share) + 3 * config["intermediate_size"])
+        )
+
+    def decode_bytes(self) -> int:
+        """The weights that one decode step reads: all but the embedding."""
+        return int(2 * (self.layer_parameters() + self.config["vocab_size"] * self.config["hidden_size"]))
+
+
+FULL = Scale("cuda:0", LLAMA_8B, streams=32, context=1024, output=128, matrix=8192)
+REHEARSAL = Scale("cpu", TOY, streams=3, context=40, output=24, matrix=128)
+
+
+def measure_card(scale: Scale) -> dict[str, Any]:
+    import torch
+
+    def seconds(work: Callable[[], object]) -> float:
+        samples = []
+        for _ in range(8):
+            start = time.perf_counter()
+            for _ in range(5):
+                work()
+            torch.get_device_module(scale.device).synchronize()
+            samples.append((time.perf_counter() - start) / 5)
+        return statistics.median(samples[1:])
+
+    a, b = torch.randn(2, scale.matrix, scale.matrix, dtype=torch.bfloat16, device=scale.device)
+    source = a.repeat(16, 1)
+    target = torch.empty_like(source)
+    return {
+        "name": "CPU (a rehearsal)" if scale.device == "cpu" else torch.cuda.get_device_name(scale.device),
+        "torch": torch.__version__,
+        "bytes_per_second": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
+        "flops": 2 * scale.matrix**3 / seconds(lambda: a @ b.T),
+    }
+
+
+def run_workloads(engine: Engine, scale: Scale, runs: int) -> dict[str, float]:
+    workloads = Workloads(scale.config["vocab_size"])
+    measures = {
+        "single": lambda: workloads.single(engine, scale.output, scale.output),
+        "decode": lambda: workloads.decode(engine, scale.streams, scale.context, scale.output),
+        "batch": lambda: workloads.batch(engine, scale.streams, scale.context, scale.output),
+        "prefill": lambda: workloads.prefill(engine, scale.context),
+    }
+    for streams in 1, scale.streams:
+        engine.generate(workloads.prompts(streams, scale.context), 4)
+    return {name: statistics.median(measure() for _ in range(runs)) for name, measure in measures.items()}
+
+
+def write_model(folder: Path, config: dict[str, Any]) -> None:
+    """A config, and a tokenizer in which every id has text, so that streaming costs what it really does."""
+    from tokenizers import Tokenizer, models
+
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0")).save(
+        str(folder / "tokenizer.json")
+    )
+
+
+def measure_stagewise(scale: Scale, stages: int, runs: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), scale.config)
+        with serve(folder, "--load-format", "dummy", "--stages", stages, "--device", scale.device) as engine:
+            return run_workloads(engine, scale, runs)
+
+
+class Transformers:
+    """Its eager forward pass with SDPA attention, in process."""
+
+    def __init__(self, scale: Scale) -> None:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.set_grad_enabled(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for every context length.
+        with torch.device(scale.device):
+            self._model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**scale.config), dtype=torch.bfloat16)
+        self._tensor = lambda prompts: torch.tensor(prompts, device=scale.device)
+
+    def generate(self, prompts: Prompts, output: int) -> Timing:
+        start = time.perf_counter()
+        tokens, cache, times = self._tensor(prompts), None, []
+        for _ in range(output):
+            result = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = result.logits.argmax(-1), result.past_key_values
+            tokens.tolist()  # As a server must, to stream them.
+            times.append(time.perf_counter() - start)
+        return Timing(times[0], times[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["card", "one-stage", "two-stages", "transformers"])
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    scale = REHEARSAL if args.rehearse else FULL
+    if args.what == "card":
+        figures = measure_card(scale)
+    elif args.what == "transformers":
+        figures = run_workloads(Transformers(scale), scale, args.runs)
+    else:
+        figures = measure_stagewise(scale, 1 if args.what == "one-stage" else 2, args.runs)
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
