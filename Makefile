@@ -6,7 +6,7 @@ GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
 
-.PHONY: install serve test lint proto proto-check bench gpu-check
+.PHONY: install serve test simulate lint proto proto-check bench gpu-check
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+simulate: $(INSTALLED)
+	SIMULATION_EVENTS=10000000 $(BIN)/pytest -n auto --timeout 0 -rP -k test_simulation tests/test_scheduler.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,13 +26,16 @@ PACKAGES = (
     "stage_server/stagewise_stage",
     "kernels/stagewise_kernels",
 )
-# Each part's tests, and the one of them that a rehearsal runs: `make test` has already run them all.
+HYBRIDS = "warm_up or (real_stages and (deepseek or llama4 or gpt_oss or qwen3_next))"
+# Each part's arguments to pytest, and the few of its tests that a rehearsal runs: `make test` runs them all.
 TESTS = {
-    "kernels": (["tests/gpu/test_triton_kernels.py"], "test_silu_mul"),
+    "kernels": (["tests/gpu/test_triton_kernels.py", "-n", "4"], "test_gate"),
     "flash": (["tests/gpu/test_flash.py"], "gathered"),
-    "graphs": (["tests/gpu/test_graphs.py"], "float32"),
+    "recurrence": (["tests/gpu/test_recurrence.py"], "torch"),
+    "graphs": (["tests/gpu/test_graphs.py", "-n", "3"], "pinned"),
     "backends": (["tests/gpu/test_backends.py"], "each_layer"),
     "parity": (["tests/test_parity.py"], "4_mib"),
+    "families": (["tests/test_families.py", "-n", "2", "-k", HYBRIDS], "warm_up"),
 }
 # Seconds. The tests run side by side and the timings in turn, so the whole check ends within ten minutes.
 TEST_LIMIT = 230
@@ -62,7 +65,9 @@ def run_part(command: list[str], log: Path, environment: dict[str, str], limit: 
                 process.wait(5)
             process.kill()
     lines = log.read_text().strip().splitlines() or ["no output"]
-    outcome = Outcome(process.wait() == 0, lines[-1], time.monotonic() - start)
+    passed = process.wait() == 0
+    figures = [line for line in lines if passed and line.startswith('{"')]  # A warning at exit may follow them.
+    outcome = Outcome(passed, (figures or lines)[-1], time.monotonic() - start)
     print(f"{log.stem}: {'passed' if outcome.passed else 'FAILED'} in {outcome.seconds:.0f} s", flush=True)
     return outcome
 
@@ -111,7 +116,7 @@ def main() -> None:
         environment.pop("TRITON_INTERPRET", None)
 
         def run_tests(name: str) -> Outcome:
-            files, sample = TESTS[name]
+            arguments, sample = TESTS[name]
             command = [
                 "-P",
                 "-m",
@@ -122,7 +127,7 @@ def main() -> None:
                 "no:cacheprovider",
                 f"--basetemp={links}/{name}-tmp",
             ]
-            command += [*files, *(["-k", sample] if args.rehearse else [])]
+            command += [*arguments, *(["-k", sample, "-n", "0"] if args.rehearse else [])]
             return run_part(command, args.out / f"{name}.log", environment | {"OMP_NUM_THREADS": "2"}, TEST_LIMIT)
 
         tests = [name for name in TESTS if name in args.only]

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -21,6 +24,9 @@ _PYTHON = (sys.executable, "-P")
 def usable_cores() -> int:
     """Physical ones: a second hardware thread adds no memory bandwidth."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # No container, or one with no quota.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        allowed = min(allowed, max(1, quota // period))
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
@@ -48,6 +54,17 @@ def share_cores(cores: int, stages: int) -> list[int]:
     return [max(1, cores // stages + (rank < cores % stages)) for rank in range(stages)]
 
 
+@dataclass(frozen=True)
+class RemoteStages:
+    given: Sequence[Address]
+
+    def addresses(self) -> Sequence[Address]:
+        return self.given
+
+    def obituary(self) -> str | None:
+        return None
+
+
 class LocalStages:
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[str]] = []
@@ -55,6 +72,14 @@ class LocalStages:
     def addresses(self) -> list[Address]:
         """Wait until every stage listens."""
         return [self._address(rank, process) for rank, process in enumerate(self.processes)]
+
+    def obituary(self) -> str | None:
+        for rank, process in enumerate(self.processes):
+            if process.poll() == -signal.SIGKILL:
+                return f"Stage {rank} was killed, perhaps for lack of memory. Free some, or lower --kv-cache-tokens."
+            if process.returncode is not None:
+                return f"Stage {rank} exited with status {process.returncode}. Its messages, if any, are above."
+        return None
 
     @staticmethod
     def _address(rank: int, process: "subprocess.Popen[str]") -> Address:

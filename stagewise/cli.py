@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -53,7 +52,7 @@ def _serve(
     listener, source = _listen(settings), files.pin(settings.model)
     devices = _launcher.assign_devices(device, len(settings.split) if settings.split else stages)
     with _launcher.launch(devices, threads or _launcher.usable_cores()) as local:
-        _route(settings, source, listener, local.addresses)
+        _route(settings, source, listener, local)
 
 
 @_app.command("router")
@@ -68,7 +67,7 @@ def _router(
         raise StagewiseError("--stage is empty. Give each stage's HOST:PORT.")
     _check_stage_count(settings, len(addresses))
     listener = _listen(settings)
-    _route(settings, files.pin(settings.model), listener, lambda: addresses)
+    _route(settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses))
 
 
 @_app.command("stage")
@@ -135,14 +134,17 @@ def _listen(settings: RouterSettings) -> socket.socket:
 
 
 def _route(
-    settings: RouterSettings, source: pb.ModelSource, listener: socket.socket, stages: Callable[[], Sequence[Address]]
+    settings: RouterSettings,
+    source: pb.ModelSource,
+    listener: socket.socket,
+    stages: _launcher.LocalStages | _launcher.RemoteStages,
 ) -> None:
     # transformers imports torch wherever it is installed, which would cost the router seconds and memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from stagewise_router import server
 
-    server.run(settings, source, stages(), listener)
+    server.run(settings, source, stages, listener)
 
 
 def main() -> None:

@@ -42,6 +42,7 @@ def metric(server, name, **labels):
 
 def test_models(client):
     assert [(each.id, each.max_model_len) for each in client.models.list()] == [("tiny", 2048)]
+    assert client.models.retrieve("tiny").id == "tiny"
 
 
 def test_a_text_prompt_equals_its_token_ids(server, client, tokenizer, reference):
@@ -114,14 +115,17 @@ def test_a_stop_string_that_spans_tokens_is_never_streamed(server, client):
 def test_every_listed_end_token_stops(server):
     ends = {tiny.EOS, tiny.END_OF_TURN}
     seen = set()
-    for seed in range(16):
-        options = {"prompt": [5], "max_tokens": 250, "temperature": 2.0, "seed": seed}
-        endless = token_ids(server.complete(**options))
-        if stops := [i for i, token in enumerate(endless) if token in ends]:
-            ended = server.complete(**options, ignore_eos=False)
-            assert token_ids(ended) == endless[: stops[0] + 1]
-            assert ended["choices"][0]["finish_reason"] == "stop"
-            seen.add(endless[stops[0]])
+    for seed in range(40):
+        options = {"prompt": [5], "max_tokens": 100, "temperature": 2.0, "seed": seed}
+        ended = server.complete(**options, ignore_eos=False)
+        *body, last = token_ids(ended)
+        assert not ends & set(body)
+        assert ended["choices"][0]["finish_reason"] == ("stop" if last in ends else "length")
+        if last in ends - seen:
+            seen.add(last)
+            assert token_ids(server.complete(**options))[: len(body) + 1] == [*body, last]
+        if seen == ends:
+            break
     assert seen == ends
 
 
@@ -169,9 +173,14 @@ def test_chat_without_max_tokens_runs_to_the_context_limit(client):
         ("completions", {"prompt": "a", "temperature": -1}, "temperature"),
         ("completions", {"prompt": "a", "logprobs": 21}, "less than or equal to 20"),
         ("completions", {"prompt": "a", "n": 2}, "n is not supported"),
+        ("completions", {"prompt": "a" * 2_000_000}, "2000000 characters"),
         ("chat/completions", {"messages": []}, "at least 1 item"),
         ("chat/completions", {"messages": [{"role": "user", "content": "!" * 3000}]}, "together may have 2048"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text parts"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "images and other media",
+        ),
         ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "no tools here"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     ],
@@ -186,6 +195,7 @@ def test_bad_requests_get_a_400_that_says_why(server, route, body, message):
 
 def test_options_that_ask_for_nothing_are_accepted(server):
     neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": None, "stop": [""], "top_k": 10**12, "user": "u"}
+    neutral |= {"tools": [], "tool_choice": "auto", "stop_token_ids": [], "min_tokens": 0, "suffix": ""}
     assert token_ids(server.complete([[5]], **neutral)) == token_ids(server.complete([5]))
 
 

@@ -82,7 +82,7 @@ def test_a_device_that_is_not_there(model):
 def test_an_unsupported_architecture(own_model):
     tiny.edit_config(own_model, model_type="mamba")
     with Server("serve", own_model) as server:
-        assert "'mamba' (model_type in config.json) is not supported. Supported: llama" in server.refusal()
+        assert "'mamba' (model_type in config.json) is not supported. Supported: deepseek_v3, " in server.refusal()
 
 
 @pytest.mark.parametrize(
@@ -156,3 +156,11 @@ def test_the_router_may_start_before_its_stages(model, reference, stages):
         assert f"stage 0 (127.0.0.1:{port}) is waiting" in health.text
         with Stage(port=port):
             reference.check(random_prompt(9), server.ready().complete(random_prompt(9)))
+
+
+def test_serve_reports_a_stage_that_is_killed(model):
+    with Server("serve", model, "--device", "cpu") as server:
+        server.said("Starting at")
+        psutil.Process(server.process.pid).children()[1].kill()
+        server.said("Stage 1 was killed, perhaps for lack of memory|Error: stage .*127.0.0.1")
+        assert "Traceback" not in server.output

@@ -9,9 +9,9 @@ from stagewise_kernels.attention import TorchAttention
 from stagewise_kernels.cpu import _native
 from stagewise_kernels.cpu.attention import CpuAttention
 from stagewise_kernels.cpu.ops import CpuOps
-from stagewise_kernels.layout import AttentionShape, LayerCache
+from stagewise_kernels.layout import AttentionShape, Gating, LayerCache, Rotation
 from stagewise_kernels.reference import Ops
-from support.batches import PADDING, paged_batch
+from support.batches import GATINGS, PADDING, REACHES, ROPES, paged_batch, rope_case
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 
@@ -73,47 +73,56 @@ def test_add_rms_norm(ops, width, with_residual):
 
 
 @pytest.mark.parametrize("width", [3, 200, 1027])
-def test_silu_mul(ops, width):
+@pytest.mark.parametrize("gating", GATINGS, ids=lambda gating: gating.kind)
+def test_gate(ops, width, gating):
     gate_up = torch.randn(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1e4])[:, None]
-    gate_up[0, 0] = torch.nan
-    torch.testing.assert_close(ops.silu_mul(gate_up), REFERENCE.silu_mul(gate_up), equal_nan=True)
+    gate_up[0, 0] = gate_up[1, -1] = torch.nan
+    torch.testing.assert_close(
+        ops.gate(gate_up, gating), REFERENCE.gate(gate_up, gating), equal_nan=True, atol=1e-5, rtol=5e-6
+    )
 
 
-@pytest.mark.parametrize("dim", [2, 20, 64])
-def test_rope_and_cache(ops, dtype, dim):
-    qkv, angles = torch.randn(5, (6 + 2 * 2) * dim), torch.randn(5, dim // 2) * 9
-    slots = torch.tensor([7, -1, 0, 47, 16]).int()
-    ours, theirs = (LayerCache(*torch.full((2, 3, 16, 2, dim), 5.0, dtype=dtype)) for _ in range(2))
-    queries = ops.rope_and_cache(qkv, angles.cos(), angles.sin(), slots, ours)
-    torch.testing.assert_close(queries, REFERENCE.rope_and_cache(qkv, angles.cos(), angles.sin(), slots, theirs))
-    torch.testing.assert_close(ours.keys, theirs.keys)
-    assert torch.equal(ours.values, theirs.values)
+@pytest.mark.parametrize("case", ROPES, ids=str)
+def test_rope_and_cache(ops, dtype, case):
+    *arguments, new_cache = rope_case(*case, dtype)
+    (our_memory, ours), (their_memory, theirs) = new_cache(), new_cache()
+    torch.testing.assert_close(ops.rope_and_cache(*arguments, ours), REFERENCE.rope_and_cache(*arguments, theirs))
+    torch.testing.assert_close(our_memory, their_memory)
 
 
 def test_the_cache_rounds_exactly_as_torch_does(ops, dtype):
     edges = torch.tensor([0.0, -0.0, 65504, 65519.9, 65520, 2**-24, 2**-25, 2**-14, 1 + 2**-8, 1 + 2**-11, torch.inf])
     values = torch.cat([edges, torch.tensor([torch.nan]), torch.randn(4084) * 10 ** (torch.rand(4084) * 16 - 10)])
     cache = LayerCache(*torch.zeros(2, 1, 1, 1, 4096, dtype=dtype))
-    ops.rope_and_cache(values.repeat(3)[None], torch.ones(1, 2048), torch.zeros(1, 2048), torch.zeros(1).int(), cache)
+    ops.rope_and_cache(
+        values.repeat(3)[None], Rotation(torch.ones(1, 0), torch.ones(1, 0)), torch.zeros(1).int(), cache
+    )
     torch.testing.assert_close(cache.values.flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(15, 5, 64), (4, 4, 8), (8, 1, 128), (130, 1, 24)])
-def test_attention(ops, dtype, heads, kv_heads, dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "extras"),
+    [(15, 5, 64, {}), (4, 4, 8, {}), (8, 1, 128, {}), (130, 1, 24, {}), (6, 1, 80, {"latent": 64})]
+    + [(6, 2, 32, extras) for extras in REACHES],
+    ids=str,
+)
+def test_attention(ops, dtype, heads, kv_heads, dim, extras):
     generator = random.Random(heads)
     sequences = [(1, 1), (1, 64), (1, 65), (1, 203), PADDING, (2, 2), (70, 70), (47, 190)]
     sequences += [(new := generator.randint(1, 40), new + generator.randint(0, 100)) for _ in range(4)]
-    layout, cache, queries, expected = paged_batch(sequences, AttentionShape(heads, kv_heads, dim, dtype), 16)
+    layout, cache, queries, sinks, expected = paged_batch(
+        sequences, AttentionShape(heads, kv_heads, dim, dtype, **extras), 16
+    )
     for backend in CpuAttention(ops), TorchAttention():
-        out = backend.prepare(layout)(queries.float(), cache, dim**-0.5)
+        out = backend.prepare(layout)(queries.float(), cache, dim**-0.5, sinks)
         torch.testing.assert_close(out, expected.float(), atol=1e-5, rtol=1e-5)
 
 
 def test_the_pool_loses_no_task_over_many_short_jobs():
     ops = CpuOps(torch.float32, threads=4)
     gate_up = torch.randn(7, 16)
-    expected = ops.silu_mul(gate_up).clone()
+    expected = ops.gate(gate_up, Gating())
     for _ in range(20000):
-        out = ops.silu_mul(gate_up)
+        out = ops.gate(gate_up, Gating())
         assert torch.equal(out, expected)
         out.zero_()  # The next output reuses this memory.

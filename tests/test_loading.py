@@ -10,13 +10,14 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import checkpoint
 from support import in_process, tiny
+from support.families import LLAMA3_ROPE
 from support.reference import Reference, random_prompt
 
 PROMPTS = [random_prompt(200), random_prompt(3)]
 YARN = {"factor": 16.0, "original_max_position_embeddings": 128}
 VARIANTS = {
     "plain rope": {"rope_scaling": None},
-    "llama3 under type": {"rope_scaling": {"type" if k == "rope_type" else k: v for k, v in tiny.LLAMA3_ROPE.items()}},
+    "llama3 under type": {"rope_scaling": {"type" if k == "rope_type" else k: v for k, v in LLAMA3_ROPE.items()}},
     "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "yarn": {"rope_scaling": YARN | {"type": "yarn"}},
     "yarn untruncated": {"rope_scaling": YARN | {"rope_type": "yarn", "truncate": False, "beta_fast": 16.0}},
@@ -48,7 +49,7 @@ def test_a_stage_may_start_at_any_layer(model, reference, cut):
 
 
 def test_the_new_config_spelling_gives_the_same_logits(own_model, reference):
-    rope = tiny.LLAMA3_ROPE | {"rope_theta": tiny.CONFIG["rope_theta"]}
+    rope = LLAMA3_ROPE | {"rope_theta": tiny.CONFIG["rope_theta"]}
     tiny.edit_config(
         own_model, rope_parameters=rope, rope_theta=None, rope_scaling=None, torch_dtype=None, dtype="float32"
     )
@@ -56,7 +57,7 @@ def test_the_new_config_spelling_gives_the_same_logits(own_model, reference):
 
 
 def test_a_config_saved_on_windows_loads(own_model, reference):
-    text = json.dumps(tiny.CONFIG, indent=2).replace("\n", "\r\n")
+    text = json.dumps(tiny.CONFIG | {"rope_scaling": LLAMA3_ROPE}, indent=2).replace("\n", "\r\n")
     (own_model / "config.json").write_bytes(text.encode("utf-8-sig"))
     assert_matches(own_model, [0, 6], reference)
 
@@ -146,3 +147,14 @@ def test_digests_tell_a_fine_tune_from_a_copy(model, own_model, tmp_path):
     assert digests(shutil.copytree(model, tmp_path / "copy")) == digests(model)
     tiny.edit_tensors(own_model, lambda tensors: tensors["model.layers.2.self_attn.v_proj.weight"].mul_(1.001))
     assert digests(own_model)["model.safetensors"] != digests(model)["model.safetensors"]
+
+
+def test_a_head_of_its_own_outranks_a_tied_config(own_model):
+    tiny.edit_config(own_model, tie_word_embeddings=True)
+    assert_matches(own_model, [0, 3, 6], Reference(own_model))
+
+
+def test_a_broken_file_that_no_stage_needs_is_ignored(sharded):
+    folder, _ = sharded
+    (folder / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert_matches(folder, [0, 6], Reference(folder))

@@ -4,14 +4,10 @@ import pytest
 import torch
 
 from support import tiny
-from support.processes import router
+from support.processes import cached_tokens, router
 from support.reference import Reference, random_prompt, token_ids
 
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "seed": 7}
-
-
-def cached_tokens(completion):
-    return completion["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 @pytest.fixture(scope="module")

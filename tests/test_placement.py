@@ -7,11 +7,20 @@ from stagewise._launcher import share_cores
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
+from stagewise_router.scheduler import SchedulerLimits
+from stagewise_router.sizing import Sizing
+from support.simulation import FULL, RECURRENT, WINDOW
 
 
 def description(sizes, embedding=0, head=0, tied=False):
     layers = [pb.Layer(weight_bytes=size, cache_bytes_per_token=2) for size in sizes]
-    return pb.ModelDescription(layers=layers, embedding_bytes=embedding, head_bytes=head, tied_embedding=tied)
+    return pb.ModelDescription(
+        groups=[pb.CacheGroup(kind=FULL)],
+        layers=layers,
+        embedding_bytes=embedding,
+        head_bytes=head,
+        tied_embedding=tied,
+    )
 
 
 def gpu(name, size=1000):
@@ -74,12 +83,28 @@ def test_bad_splits(text, message):
         placement.check_tiling(placement.parse_split(text), 6)
 
 
+def sizing(model, split):
+    return Sizing(model, split, SchedulerLimits(stages=2, lanes=2, tokens=8, sequences=4), page_size=1)
+
+
 def test_the_tightest_device_sizes_the_cache_and_stages_on_one_device_share_it():
-    model, split = description([10] * 4), [range(1), range(1, 4)]
-    assert placement.cache_room(model, split, [gpu("a"), gpu("b")], [100, 300], 0.9, 1) == (900 - 300) // 6
-    assert placement.cache_room(model, split, [gpu("a"), gpu("a")], [100, 300], 0.9, 1) == (900 - 400) // 8
+    fit = sizing(description([10] * 4), [range(1), range(1, 4)]).fit
+    assert fit([gpu("a"), gpu("b")], [100, 300], 0.9, 1, 10**6) == (900 - 300) // 6
+    assert fit([gpu("a"), gpu("a")], [100, 300], 0.9, 1, 10**6) == (900 - 400) // 8
     with pytest.raises(StagewiseError, match=r"does not fit.*stage 1.*101 tokens"):
-        placement.cache_room(model, split, [gpu("a"), gpu("b")], [100, 300], 0.9, 101)
+        fit([gpu("a"), gpu("b")], [100, 300], 0.9, 101, 10**6)
+
+
+def test_bounded_groups_stop_growing_and_leave_the_memory_to_the_rest():
+    groups = [pb.CacheGroup(kind=FULL), pb.CacheGroup(kind=WINDOW, span=10), pb.CacheGroup(kind=RECURRENT)]
+    layers = [
+        pb.Layer(cache_bytes_per_token=1),
+        pb.Layer(group=1, cache_bytes_per_token=1),
+        pb.Layer(group=2, state_bytes=40),
+    ]
+    hybrid = sizing(pb.ModelDescription(groups=groups, layers=layers), [range(2), range(2, 3)])
+    assert [hybrid.pools(tokens) for tokens in (20, 120, 5000)] == [[20, 20, 4], [120, 120, 6], [5000, 166, 8]]
+    assert hybrid.fit([gpu("a"), gpu("b")], [0, 0], 1.0, 1, 10**6) == 1000 - 166
 
 
 def test_local_stages_share_the_cores():

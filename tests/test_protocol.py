@@ -14,7 +14,13 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageStub
 
-CACHE = pb.AllocateRequest(page_size=16, pages=[4])
+
+def load_id(stub):
+    return stub.Info(pb.InfoRequest()).loaded.load_id
+
+
+def allocate(stub):
+    return stub.Allocate(pb.AllocateRequest(page_size=16, pages=[4], load_id=load_id(stub)))
 
 
 def ints(*values):
@@ -42,13 +48,13 @@ def stub(channel, model):
     limits = pb.StepLimits(tokens=8, sequences=2, context=64)
     source, layers = pb.ModelSource(name=str(model)), pb.LayerRange(start=0, end=6)
     stub.Load(pb.LoadRequest(model=source, dtype="float32", layers=layers, limits=limits))
-    stub.Allocate(CACHE)
+    allocate(stub)
     return stub
 
 
 def send(stub, frame):
     """Open an epoch, send one frame and return the next event."""
-    events = stub.Open(pb.OpenRequest(epoch=9), timeout=20)
+    events = stub.Open(pb.OpenRequest(epoch=9, load_id=load_id(stub)), timeout=20)
     try:
         assert next(events).HasField("ready")
         stub.Forward.future(iter([frame])).exception()
@@ -93,7 +99,7 @@ def test_a_bad_step_ends_the_epoch_and_the_stage_lives(stub, reference, frame, m
 
 
 def test_a_step_from_another_epoch_is_refused_without_harm(stub):
-    events = stub.Open(pb.OpenRequest(epoch=10), timeout=20)
+    events = stub.Open(pb.OpenRequest(epoch=10, load_id=load_id(stub)), timeout=20)
     next(events)
     assert "epoch 9 is not open" in stub.Forward.future(iter([pb.Frame(step=step())])).exception().details()
     stub.Forward(iter([pb.Frame(step=step(epoch=10))]))
@@ -102,7 +108,16 @@ def test_a_step_from_another_epoch_is_refused_without_harm(stub):
 
 
 def test_new_cache_tensors_get_a_new_fingerprint(stub):
-    assert stub.Allocate(CACHE).fingerprint != stub.Allocate(CACHE).fingerprint
+    assert allocate(stub).fingerprint != allocate(stub).fingerprint
+
+
+def test_a_router_cannot_use_what_another_has_loaded(stub):
+    for call in (
+        lambda: stub.Allocate(pb.AllocateRequest(page_size=16, pages=[4], load_id="earlier")),
+        lambda: next(stub.Open(pb.OpenRequest(epoch=9, load_id="earlier"))),
+    ):
+        with pytest.raises(grpc.RpcError, match="Another router has loaded it"):
+            call()
 
 
 @pytest.mark.parametrize("sizes", [[], [10], [framing.FRAME_BYTES], [framing.FRAME_BYTES + 1, 3, 2_000_000]])

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import openai
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from support.processes import Server, Stage, router
+from support.processes import Server, Stage, free_port, router
 from support.reference import Reference
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -21,6 +22,12 @@ def test_the_official_client_chats_with_two_stages():
         assert "Paris" in reply.choices[0].message.content
         assert reply.choices[0].finish_reason == "stop"
         assert len(server.status()["stages"]) == 2
+
+
+def test_a_cached_model_starts_with_the_hub_out_of_reach():
+    snapshot_download(SMALL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    with Server("serve", SMALL, "--device", "cpu", env={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}) as server:
+        assert server.ready().complete("Hello", 2)["usage"]["completion_tokens"] == 2
 
 
 def test_real_weights_match_transformers(stages):

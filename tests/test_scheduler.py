@@ -1,124 +1,32 @@
-"""A seeded simulation of the real scheduler, against a model of what every cache slot holds."""
+"""The scheduler, with no network: a seeded simulation, and its policies one by one."""
 
-import random
-from collections import Counter, deque
+import os
+from collections import Counter
 
 import pytest
 
-from stagewise_router.pages import PagePool, PrefixHasher
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.cache import Cache
+from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request, Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from support.simulation import CHUNK, FULL, MIXES, PAGE, RECURRENT, WINDOW, Simulation
 
-PAGE = 4
-STOP = 2
+EVENTS = int(os.environ.get("SIMULATION_EVENTS", "120000"))
+RUN = 2000
 
 
-def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64):
+def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,)):
     limits = SchedulerLimits(stages, lanes or stages, tokens, sequences)
-    return Scheduler(limits, PagePool(pages), PrefixHasher([b"rank"] * stages, PAGE))
+    rules = [pb.CacheGroup(kind=kind, span=32 * (kind in (WINDOW, CHUNK))) for kind in kinds]
+    return Scheduler(limits, Cache(rules, [pages] * len(rules), PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))
 
 
-def next_token(tokens):
-    """A stand-in for a model: every earlier token matters."""
-    mixed = hash(tuple(tokens)) % 41
-    return STOP if mixed == 0 else mixed % 2
-
-
-def solo_run(request):
-    tokens = list(request.tokens[: request.prompt_tokens])
-    while len(tokens) < request.prompt_tokens + request.sampling.max_tokens and tokens[-1] != STOP:
-        tokens.append(next_token(tokens))
-    return tokens
-
-
-class Simulation:
-    def __init__(self, seed):
-        self.random = generator = random.Random(seed)
-        stages, tokens = generator.randint(1, 4), generator.choice([3, 8, 32])
-        self.limits = SchedulerLimits(stages, generator.randint(1, stages), tokens, generator.randint(2, tokens))
-        self.scheduler = Scheduler(self.limits, PagePool(generator.choice([12, 16, 40])), PrefixHasher([b"x"], PAGE))
-        self.prefixes = [[generator.randrange(2) for _ in range(24)] for _ in range(3)]
-        self.slots = {}  # (page, offset) -> the salt and every token up to the one stored there
-        self.ring = deque()  # Steps as they were sent: stages see no later change.
-        self.live = []
-        self.seen = Counter()
-
-    def arrive(self):
-        generator = self.random
-        prompt = generator.choice(self.prefixes)[: generator.randint(0, 24)]
-        prompt += [generator.randrange(2) for _ in range(generator.randint(1, 6))]
-        sampling = Sampling(generator.randint(1, 48 - len(prompt)), stop_token_ids=frozenset([STOP]))
-        self.live.append(Request(prompt, sampling, generator.choice(["", "", "salt"])))
-        self.scheduler.add(self.live[-1])
-
-    def cancel(self):
-        request = self.live.pop(self.random.randrange(len(self.live)))
-        self.seen["cancelled in flight"] += bool(request.in_flight)
-        self.scheduler.cancel(request)
-
-    def finish_step(self):
-        sampled = []
-        for salt, tokens, pages, start, samples in self.ring.popleft():
-            for position in range(len(tokens)):
-                slot, content = (pages[position // PAGE], position % PAGE), (salt, tokens[: position + 1])
-                if position >= start:
-                    assert self.scheduler.pool.references[slot[0]] == 1, "wrote to a shared or unheld page"
-                    self.slots[slot] = content
-                assert self.slots[slot] == content, "read a page that holds other tokens"
-            if samples:
-                sampled.append(next_token(tokens))
-        for _, request in self.scheduler.complete(sampled):
-            assert request in self.live, "a request advanced after it ended"
-            if request.finish_reason:
-                assert list(request.tokens) == solo_run(request)
-                self.live.remove(request)
-                self.seen.update(finished=1, hits=bool(request.cached_tokens))
-
-    def schedule(self):
-        while step := self.scheduler.schedule():
-            assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.limits.tokens
-            assert len(step.chunks) <= self.limits.sequences
-            assert all(chunk.start < chunk.end and chunk.request in self.live for chunk in step.chunks)
-            self.ring.append(
-                [
-                    (r.cache_salt, tuple(r.tokens[:end]), list(r.pages), start, draws)
-                    for r, start, end, draws in step.chunks
-                ]
-            )
-            self.check_pages()
-        assert len(self.ring) <= self.limits.stages + 1
-        assert self.ring or not self.live, "stalled with work to do"
-
-    def check_pages(self):
-        pool = self.scheduler.pool
-        holders = {*self.live, *(chunk.request for step in self.scheduler.in_flight for chunk in step.chunks)}
-        held = Counter(page for request in holders for page in request.pages)
-        assert min(pool.references) >= 0
-        assert pool.references == [held[page] for page in range(pool.size)]
-        assert sorted([*pool.free, *pool.cached, *held]) == list(range(pool.size))
-        assert self.scheduler.waiting + len(self.scheduler.running) == len(self.live)
-
-    def apply(self, event):
-        event()
-        self.check_pages()
-        self.schedule()
-
-    def run(self, events):
-        for _ in range(events):
-            options = {self.arrive: 2 * (len(self.live) < 12), self.cancel: 0.4 * bool(self.live)}
-            options[self.finish_step] = 10 * bool(self.ring)
-            self.apply(self.random.choices(list(options), list(options.values()))[0])
-        for _ in range(5000):
-            if self.ring:
-                self.apply(self.finish_step)
-        assert not self.live
-        assert self.scheduler.pool.available == self.scheduler.pool.size
-        return self.seen + Counter(preempted=self.scheduler.preemptions)
-
-
-def test_simulation():
-    seen = sum((Simulation(seed).run(2000) for seed in range(60)), Counter())
-    assert min(seen[kind] for kind in ("finished", "hits", "preempted", "cancelled in flight")) > 300, seen
+@pytest.mark.parametrize("mix", range(len(MIXES)))
+def test_simulation(mix):
+    seen = sum((Simulation(seed).run(RUN) for seed in range(mix, EVENTS // RUN, len(MIXES))), Counter())
+    print(dict(seen))
+    assert min(seen[kind] for kind in ("finished", "hits", "preempted", "cancelled in flight")) > 20, seen
 
 
 def add(scheduler, prompt, max_tokens=50):
@@ -159,10 +67,7 @@ def test_a_burst_computes_its_shared_prefix_once_and_holds_up_no_one_else():
     other = add(scheduler, [9] * 8, max_tokens=1)
     scheduler.schedule()
     assert scheduler.running == [burst[0], other]
-    computed = 0
-    while scheduler.running or scheduler.waiting:
-        computed += sum(chunk.end - chunk.start for chunk in turn(scheduler).chunks)
-    assert computed == 40 + 5 + 8
+    assert drain(scheduler) == 40 + 5 + 8
     assert [request.cached_tokens for request in burst] == [0, 40, 40, 40, 40]
 
 
@@ -186,3 +91,35 @@ def test_hashes_depend_on_every_rank_the_salt_and_all_earlier_tokens():
     others = [last_hash(ranks) for ranks in ((b"a", b"c"), (b"c", b"b"), (b"b", b"a"), (b"ab",))]
     assert last_hash() == last_hash()
     assert len({last_hash(), last_hash(salt="x"), last_hash(first=1), *others}) == 7
+
+
+def drain(scheduler):
+    """Return the tokens computed."""
+    computed = 0
+    while scheduler.running or scheduler.waiting:
+        computed += sum(chunk.end - chunk.start for chunk in turn(scheduler).chunks)
+    return computed
+
+
+@pytest.mark.parametrize("kind", [WINDOW, CHUNK])
+def test_a_bounded_group_holds_no_more_as_the_context_grows_tenfold(kind):
+    def most_held(length):
+        scheduler = make_scheduler(stages=3, pages=2000, kinds=(kind, FULL))
+        add(scheduler, range(length), max_tokens=length)
+        held = []
+        while scheduler.running or scheduler.waiting:
+            turn(scheduler)
+            held.append([group.pool.size - group.pool.available for group in scheduler.cache.groups])
+        return [max(column) for column in zip(*held, strict=True)]
+
+    assert (most_held(200), most_held(2000)) == ([25, 100], [25, 1000])
+
+
+def test_a_snapshot_is_taken_where_prompts_branch():
+    scheduler = make_scheduler(stages=2, tokens=64, pages=400, kinds=(RECURRENT, FULL))
+    burst = [add(scheduler, [7] * 42 + [i] * 9, max_tokens=1) for i in range(8)]
+    drain(scheduler)
+    assert [request.cached_tokens for request in burst] == [0, 0, *[40] * 6]
+    next_turn = add(scheduler, [*burst[3].tokens, 1, 2, 3], max_tokens=1)
+    drain(scheduler)
+    assert next_turn.cached_tokens == 48

@@ -1,5 +1,6 @@
 """The interface of an attention backend, and the reference one."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout
 
-# (contiguous queries [rows, heads, dim], a cache that already holds their keys, scale) -> the same shape.
-Attend = Callable[[Tensor, LayerCache, float], Tensor]
+# (contiguous queries [rows, heads, dim], a cache that already holds their keys, scale, sinks)
+# -> [rows, heads, value dim]. A sink is one more unscaled float32 score for each head, which has no value.
+Attend = Callable[[Tensor, LayerCache, float, Tensor | None], Tensor]
 
 
 class AttentionBackend(ABC):
@@ -26,11 +28,12 @@ class AttentionBackend(ABC):
         """Do once per step what every layer of the group would otherwise repeat."""
 
 
-def context_slots(layout: PagedLayout) -> list[Tensor]:
-    """For each sequence, the cache slot of every position. Waits for the device."""
+def visible_slots(layout: PagedLayout) -> list[Tensor]:
+    """For each sequence, the cache slot of every position that some row sees. Waits for the device."""
+    firsts = layout.first_visible((layout.context_lens - layout.query_starts.diff()).clamp(min=0))
     slots = []
-    for first_page, length in zip(layout.page_starts.tolist(), layout.context_lens.tolist(), strict=True):
-        positions = torch.arange(length, device=layout.pages.device)
+    for first_page, first, end in torch.stack([layout.page_starts, firsts, layout.context_lens], 1).tolist():
+        positions = torch.arange(first, end, device=layout.pages.device)
         pages = layout.pages[first_page + positions // layout.page_size].long()
         slots.append(pages * layout.page_size + positions % layout.page_size)
     return slots
@@ -44,26 +47,31 @@ class TorchAttention(AttentionBackend):
         return None
 
     def prepare(self, layout: PagedLayout) -> Attend:
-        starts = layout.query_starts.tolist()
-        sequences = [(starts[i], starts[i + 1], slots) for i, slots in enumerate(context_slots(layout)) if len(slots)]
+        starts, contexts, all_slots = layout.query_starts.tolist(), layout.context_lens.tolist(), visible_slots(layout)
 
-        def attend(queries: Tensor, cache: LayerCache, scale: float) -> Tensor:
-            out = torch.zeros_like(queries)
-            for start, end, slots in sequences:
+        def attend(queries: Tensor, cache: LayerCache, scale: float, sinks: Tensor | None) -> Tensor:
+            out = queries.new_zeros((*queries.shape[:2], cache.values.shape[3]))
+            for (start, end), context, slots in zip(itertools.pairwise(starts), contexts, all_slots, strict=True):
+                if not context:
+                    continue
                 keys, values = (pages.flatten(0, 1)[slots].float() for pages in (cache.keys, cache.values))
+                positions = torch.arange(context - len(slots), context, device=slots.device)
                 block = max(1, self._MAX_SCORES // (len(slots) * queries.shape[1]))
                 for row in range(start, end, block):
-                    stop = min(row + block, end)
-                    seen = len(slots) - (end - stop)
-                    out[row:stop] = _causal(queries[row:stop].float() * scale, keys[:seen], values[:seen])
+                    rows = slice(row, min(row + block, end))
+                    own = positions[row - end :][: rows.stop - row, None]
+                    hidden = (positions > own) | (positions < layout.first_visible(own))
+                    out[rows] = _attend(queries[rows].float() * scale, keys, values, hidden, sinks)
             return out
 
         return attend
 
 
-def _causal(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """The queries are the last positions of the keys."""
-    scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (keys.shape[1], -1)), keys)
-    future = torch.ones(scores.shape[2:], dtype=torch.bool, device=keys.device).triu(len(keys) - len(queries) + 1)
-    weights = scores.masked_fill_(future, -torch.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, sinks: Tensor | None) -> Tensor:
+    scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (keys.shape[1], -1)), keys).masked_fill_(
+        hidden, -torch.inf
+    )
+    out = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
+    if sinks is None:
+        return out
+    return out * (scores.logsumexp(-1).flatten(0, 1).T - sinks).sigmoid()[..., None]  # The share that the keys keep.

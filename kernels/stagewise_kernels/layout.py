@@ -1,6 +1,8 @@
 """What kernels are told about a batch and its cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -14,18 +16,92 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype  # Of the cache.
+    window: int = 0  # A token sees itself and the window - 1 before it,
+    chunk: int = 0  # or those with the same position // chunk. At most one of the two is set.
+    sinks: bool = False
+    latent: int = 0  # For MLA: no values are stored, and the last `latent` channels of each key serve as them.
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return (1 if self.latent else 2) * self.kv_heads * self.head_dim * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class LayerCache:
-    """Both are [pages, page size, KV heads, head dim]. Slots never written may hold anything, NaN included."""
+    """Both are [pages, page size, KV heads, channels]. Slots never written may hold anything, NaN included."""
 
     keys: Tensor
-    values: Tensor
+    values: Tensor  # For MLA, a view of the keys' last channels.
+
+    @classmethod
+    def allocate(cls, shape: AttentionShape, pages: int, page_size: int, device: torch.device) -> Self:
+        keys = torch.empty(pages, page_size, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device)
+        return cls(keys, keys[..., -shape.latent :] if shape.latent else torch.empty_like(keys))
+
+    @cached_property
+    def is_latent(self) -> bool:
+        return self.values.shape[3] < self.keys.shape[3]
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """A gated delta rule behind a short convolution over its queries, keys and values."""
+
+    key_heads: int
+    heads: int  # Of values, and so of states. A multiple of `key_heads`.
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.heads * self.key_dim * self.value_dim + (self.conv_width - 1) * self.channels)
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """Both are float32, with one slot more than the router knows of. Padding's slot -1 lands in that one."""
+
+    shape: RecurrentShape
+    states: Tensor  # [slots, heads, key dim, value dim]
+    recent: Tensor  # [slots, conv width - 1, channels]: the convolution's last inputs.
+
+    @classmethod
+    def allocate(cls, shape: RecurrentShape, slots: int, device: torch.device) -> Self:
+        states = torch.empty(slots + 1, shape.heads, shape.key_dim, shape.value_dim, dtype=torch.float32, device=device)
+        return cls(shape, states, states.new_empty((slots + 1, shape.conv_width - 1, shape.channels)))
+
+    def copy(self, source: int, target: int) -> None:
+        """A source of -1 zeroes the target."""
+        for tensor in self.states, self.recent:
+            tensor[target] = tensor[source] if source >= 0 else 0
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Turns the leading channels of a head, in pairs. With no pairs it turns nothing."""
+
+    cos: Tensor  # float32 [rows, pairs]
+    sin: Tensor
+    interleaved: bool = False  # Pair i is channels 2i and 2i + 1, not i and i + pairs.
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How a feed-forward block combines its gate and up projections.
+
+    silu: silu(gate) * up.
+    clamped: with gate capped at b and up clamped to +-b, gate * sigmoid(a * gate) * (up + 1).
+    situ: a * tanh(gate / a) * sigmoid(gate) * b * tanh(up / b).
+    """
+
+    kind: Literal["silu", "clamped", "situ"] = "silu"
+    a: float = 1.0
+    b: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +110,9 @@ class PagedLayout:
 
     Sequence s owns rows `query_starts[s]:query_starts[s + 1]`, which are its last positions below
     `context_lens[s]`. Its position p lies in page `pages[page_starts[s] + p // page_size]`.
+    Under a window or chunk, that holds only for the positions that its rows can see.
     A sequence that only pads the batch has one row, slot -1 and a context of 0.
+    In a recurrent group, `slots` has one entry for each sequence: its state.
     """
 
     page_size: int
@@ -46,6 +124,19 @@ class PagedLayout:
     # On the host, for sizing launches without waiting for the device.
     host_query_lens: NDArray[np.int32]
     max_context: int  # An upper bound.
+    window: int = 0
+    chunk: int = 0
+
+    @cached_property
+    def decodes(self) -> int:
+        """How many leading sequences have one row. The router puts them first."""
+        longer = self.host_query_lens > 1
+        return int(longer.argmax()) if longer.any() else len(longer)
+
+    def first_visible(self, positions: Tensor) -> Tensor:
+        if self.window:
+            return (positions - self.window + 1).clamp(min=0)
+        return positions - positions % self.chunk if self.chunk else torch.zeros_like(positions)
 
 
 @dataclass(frozen=True)

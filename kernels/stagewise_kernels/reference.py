@@ -1,11 +1,13 @@
 """Every operation in plain torch. Faster implementations subclass these and are tested against them."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stagewise_kernels import sampling
-from stagewise_kernels.layout import LayerCache, SamplingRows
+from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
 
 
 class Matrix:
@@ -23,6 +25,18 @@ class Matrix:
     def rows(self, ids: Tensor) -> Tensor:
         """Use the matrix as an embedding table."""
         return functional.embedding(ids, self.storage)
+
+
+class MatrixStack:
+    """One matrix for each expert."""
+
+    def __init__(self, matrices: list[Matrix]) -> None:
+        self.matrices = matrices
+
+    def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
+        """Rows `starts[e]:starts[e + 1]` of `x` go through expert e."""
+        spans = zip(self.matrices, itertools.pairwise(starts.tolist()), strict=True)
+        return torch.cat([matrix(x[start:end]) for matrix, (start, end) in spans if start < end])
 
 
 class Ops:
@@ -43,6 +57,9 @@ class Ops:
     def matrix(self, outputs: int, inputs: int, stored: torch.dtype) -> Matrix:
         return Matrix(torch.empty(outputs, inputs, dtype=self.weight_dtype(stored), device=self.device))
 
+    def matrix_stack(self, count: int, outputs: int, inputs: int, stored: torch.dtype) -> MatrixStack:
+        return MatrixStack([self.matrix(outputs, inputs, stored) for _ in range(count)])
+
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Return the normalised sum and the sum. May overwrite `residual` with the latter."""
         total = x if residual is None else x + residual
@@ -50,24 +67,34 @@ class Ops:
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return (normed * weight).to(x.dtype), total
 
-    def rope_and_cache(self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: LayerCache) -> Tensor:
-        """Rotate the halves of each query and key, store keys and values, and return [rows, heads, dim] queries.
+    def rope_and_cache(self, qkv: Tensor, rotation: Rotation, slots: Tensor, cache: LayerCache) -> Tensor:
+        """Rotate queries and keys, store keys and values, and return [rows, heads, dim] queries.
 
-        `qkv` is [rows, (heads + 2 KV heads) * dim]; `cos` and `sin` are float32 [rows, dim / 2].
+        Each row of `qkv` is its query heads, its key heads and, unless the cache is latent, its value heads.
         """
         kv_heads, dim = cache.keys.shape[2:]
         heads = qkv.view(len(qkv), -1, dim)
-        low, high = heads[:, :-kv_heads].float().chunk(2, dim=-1)
-        cos, sin = cos[:, None], sin[:, None]
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        rotated = heads.to(torch.float32, copy=True)[:, : None if cache.is_latent else -kv_heads]
+        pairs = rotation.cos.shape[1]
+        span = rotated[..., : 2 * pairs]
+        low, high = (
+            (span[..., 0::2], span[..., 1::2]) if rotation.interleaved else (span[..., :pairs], span[..., pairs:])
+        )
+        cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
         live = (slots >= 0).nonzero()[:, 0]
-        for pages, rows in (cache.keys, rotated[:, -kv_heads:]), (cache.values, heads[:, -kv_heads:]):
-            pages.view(-1, kv_heads, dim)[slots[live]] = rows[live].to(pages.dtype)
-        return rotated[:, :-kv_heads].contiguous()
+        for pages, rows in [(cache.keys, rotated)] + ([] if cache.is_latent else [(cache.values, heads)]):
+            pages.view(-1, kv_heads, dim)[slots[live]] = rows[live, -kv_heads:].to(pages.dtype)
+        return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gating: Gating) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
-        return (functional.silu(gate) * up).to(gate_up.dtype)
+        a, b = gating.a, gating.b
+        if gating.kind == "clamped":
+            gate, up = gate.clamp(max=b), up.clamp(-b, b) + 1
+        if gating.kind == "situ":
+            return (a * (gate / a).tanh() * gate.sigmoid() * b * (up / b).tanh()).to(gate_up.dtype)
+        return (gate * (a * gate).sigmoid() * up).to(gate_up.dtype)
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
         """Return each row's int32 token and the float32 log of its softmax denominator."""

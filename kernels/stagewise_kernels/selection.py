@@ -1,10 +1,12 @@
 """Picks the implementations for a device."""
 
+import subprocess
 from dataclasses import dataclass, field
 
 import torch
 
 from stagewise_kernels.attention import AttentionBackend, TorchAttention
+from stagewise_kernels.recurrent import Recurrence
 from stagewise_kernels.reference import Ops
 
 _INTERPRETED_PROCESSORS = 4  # Enough for decodes to be split, as on a GPU.
@@ -15,6 +17,7 @@ class Kernels:
     ops: Ops
     torch_threads: int  # 1 where something else does the work, so that two pools never compete for the cores.
     backends: list[AttentionBackend] = field(default_factory=list)  # Best first.
+    recurrence: Recurrence = field(default_factory=Recurrence)
     absent: dict[str, str] = field(default_factory=dict)  # Why each other backend is not among them.
     slow_because: str | None = None  # Why `ops` is the reference, if it is.
 
@@ -54,11 +57,19 @@ def _add_triton(kernels: Kernels, processors: int) -> None:
     if kernels.ops.device.type == "cpu" and not triton.knobs.runtime.interpret:
         kernels.absent["triton"] = "it needs a CUDA device, or TRITON_INTERPRET=1"
         return
+    if kernels.ops.device.type == "cuda":
+        try:
+            triton.runtime.driver.active.get_current_target()  # The first use compiles Triton's C helpers.
+        except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+            kernels.absent["triton"] = f"Triton cannot start ({str(error)[:200]}). Install gcc and Python's headers"
+            return
     from stagewise_kernels.cuda.attention import TritonAttention
     from stagewise_kernels.cuda.ops import TritonOps
+    from stagewise_kernels.cuda.recurrent import FlaRecurrence
 
     kernels.ops = TritonOps(kernels.ops.device, kernels.ops.dtype)
     kernels.backends.append(TritonAttention(processors))
+    kernels.recurrence = FlaRecurrence()
 
 
 def _add_c(kernels: Kernels, threads: int) -> None:

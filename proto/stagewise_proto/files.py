@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hub, the same way for routers and stages."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,25 @@ def find(source: pb.ModelSource, name: str) -> Path | None:
     return folder / name if (folder / name).is_file() else None
 
 
+def is_local(source: pb.ModelSource, name: str) -> bool:
+    if not source.revision:
+        return find(source, name) is not None
+    return isinstance(huggingface_hub.try_to_load_from_cache(source.name, name, revision=source.revision), str)
+
+
+def text_folder(source: pb.ModelSource) -> pb.ModelSource:
+    """A folder with the model's configs and tokenizer. If the Hub cannot be reached, the cache has to do."""
+    config = find(source, "config.json")
+    if config is None or not source.revision:
+        return source
+    with contextlib.suppress(OSError):
+        patterns = ["*.json", "*.jinja", "*.model", "merges.txt"]
+        huggingface_hub.snapshot_download(
+            source.name, revision=source.revision, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    return pb.ModelSource(name=str(config.parent))
+
+
 def read_json(source: pb.ModelSource, name: str) -> dict[str, Any] | None:
     path = find(source, name)
     if path is None:
@@ -72,5 +92,6 @@ def _download(repository: str, name: str, revision: str | None) -> Path | None:
             return None  # Offline, the cache is all there is of the model.
         raise StagewiseError(
             f"{repository} is not a folder, and its {name} could not be fetched from Hugging Face "
-            f"({str(cause).strip().splitlines()[0]}). Check the name, the network and HF_TOKEN."
+            f"({str(cause).strip().splitlines()[0]}). Check the name, the network and HF_TOKEN, "
+            "or set HF_HUB_OFFLINE=1 to use only what is cached."
         ) from error

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
+from stagewise_router.cache import Cache
 from stagewise_router.metrics import Metrics
-from stagewise_router.pages import PagePool, PrefixHasher
+from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
 from stagewise_router.ring import Ring, RingBroken
 from stagewise_router.scheduler import Scheduler
@@ -60,7 +61,8 @@ class Engine:
         self.pipeline = pipeline
         self.fault: str | None = None
         hasher = PrefixHasher(pipeline.fingerprints, pipeline.page_size)
-        self.scheduler = Scheduler(pipeline.limits, PagePool(pipeline.pages), hasher)
+        cache = Cache(pipeline.groups, pipeline.pools, hasher, pipeline.limits.tokens_in_flight)
+        self.scheduler = Scheduler(pipeline.limits, cache)
         self._ring, self._metrics = ring, metrics
         self._streams: dict[Request, TokenStream] = {}
         metrics.watch(self.scheduler)
@@ -71,7 +73,7 @@ class Engine:
             await self._ring.run(self._on_result)
         except RingBroken as error:
             error.stage.state = "failed"
-            self.stop(f"The ring is broken: {error}. Bring that stage back, then restart the router.")
+            self.stop(f"The ring is broken: {error}. Restart the server, and that stage if it is down.")
             _log.error("%s", self.fault)
 
     def stop(self, reason: str) -> None:
@@ -99,7 +101,7 @@ class Engine:
     def _feed_ring(self) -> None:
         preemptions = self.scheduler.preemptions
         while not self.fault and (step := self.scheduler.schedule()):
-            self._ring.send(wire.encode(step, self._ring.epoch, self.pipeline.page_size))
+            self._ring.send(wire.encode(step, self._ring.epoch, self.scheduler.cache.groups))
         self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
 
     def _on_result(self, result: pb.Result) -> None:

@@ -29,10 +29,11 @@ class Metrics:
         ]
 
     def watch(self, scheduler: Scheduler) -> None:
-        pool = scheduler.pool
+        pools = [group.pool for group in scheduler.cache.groups]
         self._gauge("num_requests_running", "Requests that hold pages.").set_function(lambda: len(scheduler.running))
         self._gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: scheduler.waiting)
-        self._gauge("kv_cache_usage_perc", "Share of pages held.").set_function(lambda: 1 - pool.available / pool.size)
+        usage = self._gauge("kv_cache_usage_perc", "Share of pages held, in the fullest cache group.")
+        usage.set_function(lambda: max(1 - pool.available / pool.size for pool in pools))
 
     def record_step(self, timings: Iterable[pb.Timing]) -> None:
         self._steps.inc()

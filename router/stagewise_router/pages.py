@@ -42,19 +42,18 @@ class PagePool:
     def available(self) -> int:
         return len(self.free) + len(self.cached)
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix. They stay valid only until the next `acquire`."""
-        pages = []
-        for page_hash in hashes:
-            if page_hash not in self._by_hash:
-                break
-            pages.append(self._by_hash[page_hash])
-        return pages
+    def find(self, page_hash: bytes) -> int | None:
+        return self._by_hash.get(page_hash)
 
-    def acquire(self, hits: Sequence[int], fresh: int) -> list[int] | None:
-        """Hold `hits` and `fresh` more pages, or nothing at all."""
-        if fresh + sum(page in self.cached for page in hits) > self.available:
-            return None
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of hashes that are all known. They stay valid only until the next `acquire`."""
+        return [self._by_hash[page_hash] for page_hash in hashes]
+
+    def can_acquire(self, hits: Sequence[int], fresh: int) -> bool:
+        return fresh + sum(page in self.cached for page in hits) <= self.available
+
+    def acquire(self, hits: Sequence[int], fresh: int) -> list[int]:
+        """Hold `hits` and `fresh` more pages."""
         for page in hits:
             self.cached.pop(page, None)
         pages = [*hits, *(self.free.pop() if self.free else self._evict() for _ in range(fresh))]

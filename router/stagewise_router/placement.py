@@ -1,15 +1,11 @@
-"""Which stage gets which layers, and how large the cache can be. Pure arithmetic."""
+"""Which stage gets which layers. Pure arithmetic."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Sequence
 
-from stagewise_proto.errors import StagewiseError, gib
+from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-
-# The host's memory is everyone's, so by default the cache takes only this share of what is left.
-_HOST_CACHE_SHARE = 0.25
 
 
 def parse_range(text: str) -> range:
@@ -54,10 +50,6 @@ def weight_bytes(model: pb.ModelDescription, part: range) -> int:
     return _end_bytes(model, part) + sum(model.layers[i].weight_bytes for i in part)
 
 
-def _token_bytes(model: pb.ModelDescription, part: range) -> int:
-    return sum(model.layers[i].cache_bytes_per_token for i in part)
-
-
 def choose_split(
     model: pb.ModelDescription, devices: Sequence[pb.Device], pins: Sequence[range | None]
 ) -> tuple[range, ...]:
@@ -87,33 +79,3 @@ def choose_split(
         shown = ", ".join(f"{pin.start}:{pin.stop}" if pin else "any" for pin in pins)
         raise StagewiseError(f"The stages' --layers ({shown}) leave a gap or an overlap in 0:{layers}. Correct them.")
     return best[layers][1]
-
-
-def cache_room(
-    model: pb.ModelDescription,
-    split: Sequence[range],
-    devices: Sequence[pb.Device],
-    used_bytes: Sequence[int],
-    gpu_memory_utilization: float,
-    needed_tokens: int,
-) -> int:
-    """How many tokens every stage can cache beside `used_bytes`. Raises if that is under `needed_tokens`."""
-    room = math.inf
-    for identity in dict.fromkeys(device.id for device in devices):
-        ranks = [rank for rank, device in enumerate(devices) if device.id == identity]
-        device = devices[ranks[0]]
-        usable = min(devices[rank].free_bytes for rank in ranks) + sum(devices[rank].held_bytes for rank in ranks)
-        if device.accelerator:
-            usable = min(usable, int(device.total_bytes * gpu_memory_utilization))
-        used = sum(used_bytes[rank] for rank in ranks)
-        per_token = sum(_token_bytes(model, split[rank]) for rank in ranks)
-        tokens = (usable - used) // per_token
-        if tokens < needed_tokens:
-            who = f"stage {ranks[0]}" if len(ranks) == 1 else f"stages {', '.join(map(str, ranks))}"
-            raise StagewiseError(
-                f"The model does not fit: {device.name} of {who} has {gib(usable)} usable, but needs {gib(used)} "
-                f"for the layers and {gib(needed_tokens * per_token)} to cache {needed_tokens} tokens. "
-                "Add hosts, change --split, or lower --max-model-len or --kv-cache-tokens."
-            )
-        room = min(room, tokens if device.accelerator else max(needed_tokens, tokens * _HOST_CACHE_SHARE))
-    return int(room)

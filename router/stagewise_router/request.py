@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -19,6 +19,21 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
 
 
+@dataclass
+class Holding:
+    """What a request holds of one cache group."""
+
+    pages: "array[int]"
+    first: int = 0  # Which of the sequence's pages `pages` starts at.
+    # In a recurrent group: where its first step starts and from which snapshot, and the snapshots to come.
+    restore: tuple[int, int] | None = None
+    snapshots: dict[int, int] = field(default_factory=dict)  # By position.
+
+    def everything(self) -> list[int]:
+        source = [self.restore[1]] if self.restore and self.restore[1] >= 0 else []
+        return [*self.pages, *source, *self.snapshots.values()]
+
+
 class Request:
     def __init__(self, prompt: Iterable[int], sampling: Sampling, cache_salt: str = "") -> None:
         self.tokens = array("i", prompt)  # The prompt, then what was generated. Enough to rebuild everything else.
@@ -31,9 +46,10 @@ class Request:
         # The rest belongs to the scheduler.
         self.arrival = 0
         self.hashes: list[bytes] = []  # One for each full page of tokens.
-        self.pages = array("i")
-        self.published = 0  # Leading pages already offered to the prefix cache.
-        self.scheduled = 0  # Leading tokens that are cached or on their way through the ring.
+        self.holdings: list[Holding] = []  # One for each cache group, while it is admitted.
+        self.short = False  # Of pages for its next step.
+        self.computed = 0  # Leading tokens that are in the cache.
+        self.scheduled = 0  # Those, and the ones on their way through the ring.
         self.in_flight = 0  # Steps that hold its pages.
         self.decoding = False
         self.followers: list[Request] = []  # They wait for a page that this one is computing.

@@ -28,7 +28,8 @@ class Ring:
         """From the last stage back, so that every link finds its receiver ready."""
         next_address = ""
         for stage in reversed(self._stages):
-            self._calls[stage] = stage.stub.Open(pb.OpenRequest(epoch=self.epoch, next_address=next_address))
+            request = pb.OpenRequest(epoch=self.epoch, next_address=next_address, load_id=stage.loaded.load_id)
+            self._calls[stage] = stage.stub.Open(request)
             await stage.reply(self._calls[stage].read())
             stage.state, next_address = "serving", stage.link_address
 

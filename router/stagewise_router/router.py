@@ -9,6 +9,7 @@ from typing import Any
 
 from stagewise_proto import VERSION
 from stagewise_proto.channels import Address
+from stagewise_proto.groups import kind_name
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import startup
 from stagewise_router.engine import Engine, Unavailable
@@ -26,16 +27,22 @@ class Serving:
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, source: pb.ModelSource, addresses: Sequence[Address]) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        source: pb.ModelSource,
+        text_folder: pb.ModelSource,
+        addresses: Sequence[Address],
+    ) -> None:
         self.settings = settings
         self.metrics = Metrics(len(addresses))
-        self._source = source
+        self._source, self._text_folder = source, text_folder
         self._stages = [Stage(rank, address) for rank, address in enumerate(addresses)]
         self._serving: Serving | None = None
 
     async def start(self) -> Engine:
         plan = await startup.plan(self.settings, self._source, self._stages)
-        tokenizer = await asyncio.to_thread(Tokenizer, self._source)
+        tokenizer = await asyncio.to_thread(Tokenizer, self._text_folder)
         pipeline = await startup.load(self.settings, self._source, self._stages, plan)
         ring = Ring(self._stages, epoch=secrets.randbits(62) + 1)  # Random, so that no two routers share one.
         await ring.open()
@@ -68,7 +75,7 @@ class Router:
         if self._serving is None:
             return status
         engine = self._serving.engine
-        pipeline, scheduler, pool = engine.pipeline, engine.scheduler, engine.scheduler.pool
+        pipeline, scheduler = engine.pipeline, engine.scheduler
         return status | {
             "state": "failed" if engine.fault else "serving",
             "error": engine.fault,
@@ -77,11 +84,16 @@ class Router:
             "requests": {"running": len(scheduler.running), "waiting": scheduler.waiting},
             "steps_in_flight": len(scheduler.in_flight),
             "preemptions": scheduler.preemptions,
-            "cache": {
-                "page_size": pipeline.page_size,
-                "pages": pool.size,
-                "free": len(pool.free),
-                "cached": len(pool.cached),
-                "held": pool.size - pool.available,
-            },
+            "page_size": pipeline.page_size,
+            "cache_groups": [
+                {
+                    "kind": kind_name(group.rule),
+                    "span": group.rule.span or None,
+                    "pages": group.pool.size,
+                    "free": len(group.pool.free),
+                    "cached": len(group.pool.cached),
+                    "held": group.pool.size - group.pool.available,
+                }
+                for group in scheduler.cache.groups
+            ],
         }

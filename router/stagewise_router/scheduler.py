@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagewise_router.pages import PagePool, PrefixHasher
+from stagewise_router.cache import Cache
 from stagewise_router.request import Request
 
 
@@ -17,6 +17,10 @@ class SchedulerLimits:
     lanes: int  # Stages that can compute at once. Two that share a GPU are one lane.
     tokens: int  # In a step.
     sequences: int  # Running at once. No more than `tokens`.
+
+    @property
+    def tokens_in_flight(self) -> int:
+        return (self.stages + 1) * self.tokens
 
 
 class Chunk(NamedTuple):
@@ -34,14 +38,14 @@ class Step:
 
 
 class Scheduler:
-    """The pool must hold the longest request by itself. The oldest request can then always advance."""
+    """The cache must hold the longest request by itself. The oldest request can then always advance."""
 
-    def __init__(self, limits: SchedulerLimits, pool: PagePool, hasher: PrefixHasher) -> None:
-        self.pool = pool
+    def __init__(self, limits: SchedulerLimits, cache: Cache) -> None:
+        self.cache = cache
         self.running: list[Request] = []  # Oldest first.
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
-        self._limits, self._hasher, self._page_size = limits, hasher, hasher.page_size
+        self._limits = limits
         self._live: set[Request] = set()
         self._queue: list[Request] = []  # A heap by arrival. Cancelled entries are dropped when they surface.
         self._computing: dict[bytes, Request] = {}  # Pages that a running prefill will publish.
@@ -61,20 +65,19 @@ class Scheduler:
         """Harmless on a request that has ended. Steps in flight keep its pages until they return."""
         if request in self._live:
             self._live.remove(request)
-            if request.pages:
+            if request.holdings:
                 self._stop_running(request)
 
     def schedule(self) -> Step | None:
         """The next step, if the ring has room for one and there is work. Call until it gives None."""
-        decoding = [request for request in self.running if request.decoding]
         # A spare step hides the trip through the router, but would add to every token gap.
-        if len(self.in_flight) >= self._limits.stages + (not decoding):
+        if len(self.in_flight) >= self._limits.stages + (not any(request.decoding for request in self.running)):
             return None
-        decodes, short_of_pages = self._decodes(decoding)
-        if not short_of_pages:
+        supplied = self._supply()
+        if supplied is None:
             self._admit()
-        # When pages are short the newest request is left to drain, so that it can be preempted.
-        candidates = self.running[:-1] if short_of_pages and self.in_flight else self.running
+        candidates = self.running[:supplied]
+        decodes = self._decodes(candidates)
         chunks = decodes + self._prefills(candidates, self._limits.tokens - len(decodes))
         if not chunks:
             return None
@@ -84,10 +87,12 @@ class Scheduler:
 
     def complete(self, sampled: Sequence[int]) -> list[tuple[int, Request]]:
         """Take the oldest step's tokens. Return (index into `sampled`, request) for those still wanted."""
-        advanced, row = [], 0
-        for request, _, end, samples in self.in_flight.popleft().chunks:
+        advanced, row, size = [], 0, self.cache.page_size
+        for request, start, end, samples in self.in_flight.popleft().chunks:
             request.in_flight -= 1
-            self._publish(request, end)
+            self.cache.advance(request, end)
+            # One page behind, since a snapshot after a page is published only with the step that follows it.
+            self._stop_leading(request, request.hashes[max(0, start // size - 1) : (end - 1) // size])
             if request not in self._live:
                 self._release(request)
             elif samples:
@@ -95,58 +100,55 @@ class Scheduler:
                 advanced.append((row, request))
                 if request.finish_reason:
                     self.cancel(request)
+            if request in self._live:
+                request.short = not self.cache.top_up(request)
             row += samples
         return advanced
 
-    def _decodes(self, decoding: list[Request]) -> tuple[list[Chunk], bool]:
-        """Spread decodes evenly over the lanes. More steps than lanes would only read the weights more often."""
-        chunks: list[Chunk] = []
-        if sum(step.has_decodes for step in self.in_flight) >= self._limits.lanes:
-            return chunks, False
-        share, preemptions = -(-len(decoding) // self._limits.lanes), self.preemptions
-        for request in decoding:
-            if len(chunks) == share or not request.decoding:  # Preempted just now, like all after it.
-                break
-            if not request.in_flight:
-                if not self._grow(request):
-                    return chunks, True
-                chunks.append(self._take(request, 1))
-        return chunks, self.preemptions > preemptions
+    def _supply(self) -> int | None:
+        """Find pages for requests that are short, oldest first, by preempting the newest.
 
-    def _grow(self, request: Request) -> bool:
-        """Find a page for the next token, preempting the newest requests if need be."""
-        while len(request.pages) * self._page_size < len(request.tokens):
-            if pages := self.pool.acquire((), 1):
-                request.pages.extend(pages)
-                break
-            victim = self.running[-1]
-            if victim.in_flight:
-                return False
-            self._stop_running(victim)
-            heapq.heappush(self._queue, victim)
-            self.preemptions += 1
-            if victim is request:
-                return False
-        return True
+        If that has to wait for a step, return how many requests may go on. The rest are left to drain.
+        """
+        for index, request in enumerate(self.running):
+            while request.short and not self.cache.top_up(request):
+                victim = self.running[-1]
+                if victim.in_flight:
+                    return index
+                self._stop_running(victim)
+                heapq.heappush(self._queue, victim)
+                self.preemptions += 1
+                if victim is request:
+                    return index
+            request.short = False
+        return None
 
     def _admit(self) -> None:
-        """Strictly by arrival, and with pages for the whole prompt, so that a prefill never runs short."""
+        """Strictly by arrival, so that nothing passes a preempted request."""
         limits = self._limits
         backlog = sum(len(request.tokens) - request.scheduled for request in self.running if not request.decoding)
         while self._queue and len(self.running) < limits.sequences and backlog < limits.stages * limits.tokens:
             request = self._queue[0]
             if request in self._live:
-                self._hasher.extend(request)
-                # The last token is always computed, for its logits.
-                reusable = request.hashes[: (len(request.tokens) - 1) // self._page_size]
-                hits = self.pool.match(reusable)
-                if len(hits) < len(reusable) and (leader := self._computing.get(reusable[len(hits)])):
+                match = self.cache.match(request)
+                reusable = (len(request.tokens) - 1) // self.cache.page_size
+                awaited = map(self._computing.get, request.hashes[match.hit : min(match.branch + 1, reusable)])
+                if leader := next(filter(None, awaited), None):
                     leader.followers.append(request)
-                elif self._start_running(request, hits):
+                elif self.cache.admit(request, match):
+                    self._start_running(request, request.hashes[match.hit :])
                     backlog += len(request.tokens) - request.scheduled
                 else:
                     return
             heapq.heappop(self._queue)
+
+    def _decodes(self, candidates: list[Request]) -> list[Chunk]:
+        """Spread decodes evenly over the lanes. More steps than lanes would only read the weights more often."""
+        if sum(step.has_decodes for step in self.in_flight) >= self._limits.lanes:
+            return []
+        decoding = [request for request in candidates if request.decoding]
+        ready = [request for request in decoding if not request.in_flight]
+        return [self._take(request, 1) for request in ready[: -(-len(decoding) // self._limits.lanes)]]
 
     def _prefills(self, candidates: list[Request], room: int) -> list[Chunk]:
         """Cut the backlog so that every stage gets some, but not so fine that steps stop being efficient."""
@@ -157,7 +159,7 @@ class Scheduler:
         for request in pending:
             if not budget:
                 break
-            count = min(budget, len(request.tokens) - request.scheduled)
+            count = min(budget, self.cache.next_stop(request) - request.scheduled)
             chunks.append(self._take(request, count))
             budget -= count
         return chunks
@@ -168,41 +170,25 @@ class Scheduler:
         request.decoding = request.scheduled == len(request.tokens)
         return Chunk(request, request.scheduled - count, request.scheduled, samples=request.decoding)
 
-    def _start_running(self, request: Request, hits: list[int]) -> bool:
-        pages = self.pool.acquire(hits, -(-len(request.tokens) // self._page_size) - len(hits))
-        if pages is None:
-            return False
-        request.pages.extend(pages)
-        request.published, request.scheduled = len(hits), len(hits) * self._page_size
+    def _start_running(self, request: Request, uncached: Sequence[bytes]) -> None:
         if request.cached_tokens is None:
-            request.cached_tokens = request.scheduled
-        for page_hash in request.hashes[len(hits) :]:
+            request.cached_tokens = request.computed
+        for page_hash in uncached:
             self._computing.setdefault(page_hash, request)
         bisect.insort(self.running, request)
-        return True
 
     def _stop_running(self, request: Request) -> None:
         self.running.remove(request)
-        request.decoding = False
-        self._stop_leading(request, request.hashes[request.published :])
+        request.decoding = request.short = False
+        self._stop_leading(request, request.hashes)
         self._release(request)
 
     def _release(self, request: Request) -> None:
         if not request.in_flight:
-            self.pool.release(request.pages)
-            del request.pages[:]
-
-    def _publish(self, request: Request, computed: int) -> None:
-        first, end = request.published, computed // self._page_size
-        if first < end:
-            self._hasher.extend(request)
-            for index in range(first, end):
-                self.pool.publish(request.pages[index], request.hashes[index])
-            request.published = end
-            self._stop_leading(request, request.hashes[first:end])
+            self.cache.release(request)
 
     def _stop_leading(self, request: Request, hashes: Sequence[bytes]) -> None:
-        """These pages are now cached, or never will be. Whoever waited for them looks again."""
+        """These pages are now cached, or never will be. Whoever waited for this request looks again."""
         for page_hash in hashes:
             if self._computing.get(page_hash) is request:
                 del self._computing[page_hash]

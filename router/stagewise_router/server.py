@@ -6,11 +6,14 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import uvicorn
 import uvloop
 
+from stagewise_proto import files
 from stagewise_proto.channels import Address, favour_latency
+from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.api.app import create_app
 from stagewise_router.router import Router
@@ -26,16 +29,26 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def run(settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Address], listener: socket.socket) -> None:
+class Stages(Protocol):
+    def addresses(self) -> Sequence[Address]: ...
+
+    def obituary(self) -> str | None:
+        """How a stage ended, if one has and we can know."""
+
+
+def run(settings: RouterSettings, source: pb.ModelSource, stages: Stages, listener: socket.socket) -> None:
     favour_latency()
-    uvloop.run(_serve(settings, source, stages, listener))
+    text_folder = files.text_folder(source)  # Before the loop, where Ctrl-C still interrupts a download.
+    addresses = stages.addresses()
+
+    async def main() -> None:
+        await _serve(Router(settings, source, text_folder, addresses), stages, listener)
+
+    uvloop.run(main())
 
 
-async def _serve(
-    settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Address], listener: socket.socket
-) -> None:
-    url = f"http://{Address(settings.host, listener.getsockname()[1])}"
-    router = Router(settings, source, stages)
+async def _serve(router: Router, stages: Stages, listener: socket.socket) -> None:
+    url = f"http://{Address(router.settings.host, listener.getsockname()[1])}"
     config = uvicorn.Config(
         create_app(router),
         http="httptools",
@@ -48,7 +61,7 @@ async def _serve(
     )
     server = _HttpServer(config)
     http = asyncio.create_task(server.serve([listener]))
-    work = asyncio.create_task(_work(router, url))
+    work = asyncio.create_task(_work(router, stages, url))
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, work.cancel)
     try:
@@ -60,13 +73,28 @@ async def _serve(
         await http
 
 
-async def _work(router: Router, url: str) -> None:
+async def _death(stages: Stages) -> str:
+    while not (obituary := stages.obituary()):  # noqa: ASYNC110 (there is no event to wait for)
+        await asyncio.sleep(0.5)
+    return obituary
+
+
+async def _work(router: Router, stages: Stages, url: str) -> None:
     _log.info("Starting at %s", url)
-    engine = await router.start()
+    starting, death = asyncio.create_task(router.start()), asyncio.create_task(_death(stages))
+    try:
+        await asyncio.wait([starting, death], return_when=asyncio.FIRST_COMPLETED)
+        if obituary := stages.obituary():
+            raise StagewiseError(obituary)
+        engine = starting.result()
+    finally:
+        starting.cancel()
+        death.cancel()
     pipeline = engine.pipeline
     _log.info(
         "Serving %s at %s/v1 (%s, requests of up to %d tokens, a cache of %d)",
-        router.settings.model_name, url, pipeline.dtype, pipeline.max_model_len, pipeline.pages * pipeline.page_size,
+        router.settings.model_name, url, pipeline.dtype, pipeline.max_model_len, pipeline.cache_tokens,
     )  # fmt: skip
     await engine.run()
+    _log.error("%s", await _death(stages))
     await asyncio.Event().wait()  # The ring is broken. Stay up, so that /health can say where.

@@ -11,6 +11,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
 from stagewise_router.scheduler import SchedulerLimits
 from stagewise_router.settings import RouterSettings
+from stagewise_router.sizing import Sizing
 from stagewise_router.stages import Stage, together
 
 _log = logging.getLogger(__name__)
@@ -34,7 +35,9 @@ class Pipeline:
     limits: SchedulerLimits
     max_model_len: int
     page_size: int
-    pages: int
+    cache_tokens: int
+    groups: tuple[pb.CacheGroup, ...]
+    pools: tuple[int, ...]  # The pages of each group.
     fingerprints: tuple[bytes, ...]
 
 
@@ -56,13 +59,13 @@ async def plan(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
     needed = settings.kv_cache_tokens or settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)
     devices = [stage.info.device for stage in stages]
     split = _split(settings, model, stages)
-    weights = [placement.weight_bytes(own, part) for own, part in zip(descriptions, split, strict=True)]
-    placement.cache_room(model, split, devices, weights, settings.gpu_memory_utilization, needed)
 
     gpus = [device.id for device in devices if device.accelerator]
     tokens = settings.max_num_batched_tokens or (_STEP_TOKENS_GPU if len(gpus) == len(stages) else _STEP_TOKENS_CPU)
     lanes = len(stages) - len(gpus) + len(set(gpus))
     limits = SchedulerLimits(len(stages), lanes, tokens, min(settings.max_num_seqs, tokens))
+    weights = [placement.weight_bytes(own, part) for own, part in zip(descriptions, split, strict=True)]
+    Sizing(model, split, limits, MIN_PAGE_SIZE).fit(devices, weights, settings.gpu_memory_utilization, needed, needed)
     return Plan(model, split, limits, context, needed)
 
 
@@ -88,20 +91,32 @@ async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
     await together(load_stage(stage, part) for stage, part in zip(stages, plan.split, strict=True))
 
     page_size = max(MIN_PAGE_SIZE, *(stage.loaded.page_multiple for stage in stages))  # All are powers of two.
-    needed = plan.needed_tokens + -plan.needed_tokens % page_size
+    sizing = Sizing(plan.model, plan.split, plan.limits, page_size)
     used = [stage.loaded.weight_bytes + stage.loaded.working_bytes for stage in stages]
     devices = [stage.info.device for stage in stages]
-    room = placement.cache_room(plan.model, plan.split, devices, used, settings.gpu_memory_utilization, needed)
-    usable = plan.limits.sequences * (plan.context + -plan.context % page_size)
-    pages = (needed if settings.kv_cache_tokens else min(room, usable)) // page_size
-    max_model_len = min(plan.context, pages * page_size)
+    most = settings.kv_cache_tokens or plan.limits.sequences * (plan.context + page_size)
+    tokens = sizing.fit(devices, used, settings.gpu_memory_utilization, plan.needed_tokens, most)
+    max_model_len, pools = min(plan.context, tokens), tuple(sizing.pools(tokens))
     if max_model_len < plan.context:
         _log.warning("The cache limits requests to %d tokens. Add hosts, or set --max-model-len.", max_model_len)
 
-    request = pb.AllocateRequest(page_size=page_size, pages=[pages])
-    replies = await together(stage.reply(stage.stub.Allocate(request)) for stage in stages)
-    fingerprints = tuple(reply.fingerprint for reply in replies)
-    return Pipeline(plan.model.vocab_size, plan.model.dtype, plan.limits, max_model_len, page_size, pages, fingerprints)
+    replies = await together(
+        stage.reply(
+            stage.stub.Allocate(pb.AllocateRequest(page_size=page_size, pages=pools, load_id=stage.loaded.load_id))
+        )
+        for stage in stages
+    )
+    return Pipeline(
+        vocab_size=plan.model.vocab_size,
+        dtype=plan.model.dtype,
+        limits=plan.limits,
+        max_model_len=max_model_len,
+        page_size=page_size,
+        cache_tokens=tokens,
+        groups=tuple(plan.model.groups),
+        pools=pools,
+        fingerprints=tuple(reply.fingerprint for reply in replies),
+    )
 
 
 async def _check_links(stages: Sequence[Stage]) -> None:

@@ -27,10 +27,9 @@ def _byte_alphabet() -> dict[str, int]:
 
 class Tokenizer:
     def __init__(self, source: pb.ModelSource) -> None:
+        """`source` is a folder."""
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                source.name, revision=source.revision or None, trust_remote_code=False
-            )
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
             self._backend = self._tokenizer.backend_tokenizer
             if not self._backend.get_vocab_size(with_added_tokens=False):
                 raise ValueError("its vocabulary is empty")
@@ -41,13 +40,19 @@ class Tokenizer:
             ) from error
         decoder = self._backend.decoder
         self._alphabet = _byte_alphabet() if decoder and "ByteLevel" in repr(decoder) else None
+        self._longest_token = max(map(len, self._backend.get_vocab()))
         self._added = set(self._backend.get_added_tokens_decoder())
 
         # The end of a turn is often not the tokenizer's own EOS.
-        configs = files.read_config(source), files.read_json(source, "generation_config.json") or {}
-        listed = [self._tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
+        config = files.read_config(source)
+        configs = config, config.get("text_config") or {}, files.read_json(source, "generation_config.json") or {}
+        listed = [self._tokenizer.eos_token_id, *(each.get("eos_token_id") for each in configs)]
         ids = (each for entry in listed for each in (entry if isinstance(entry, list) else [entry]))
         self.eos_ids = frozenset(each for each in ids if isinstance(each, int))
+
+    def fewest_tokens(self, characters: int) -> int:
+        """A bound that costs nothing, unlike tokenizing megabytes only to refuse them."""
+        return characters // self._longest_token
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)

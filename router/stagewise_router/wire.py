@@ -1,9 +1,11 @@
 """Scheduler steps as messages, and results as tokens."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.groups import Group
 from stagewise_router.request import FinishReason, Request
 from stagewise_router.scheduler import Step
 
@@ -16,15 +18,23 @@ class Token:
     finish_reason: FinishReason | None
 
 
-def encode(step: Step, epoch: int, page_size: int) -> pb.Step:
-    tokens, starts, lengths, counts, pages, rows = (array("i") for _ in range(6))
+def _table(step: Step, index: int, group: Group) -> pb.PageTable:
+    counts, pages, copies = array("i"), array("i"), array("i")
+    for request, start, end, _ in step.chunks:
+        live, copy = group.table(request.holdings[index], start, end)
+        counts.append(len(live))
+        pages.extend(live)
+        copies.extend(copy)
+    return pb.PageTable(counts=counts.tobytes(), pages=pages.tobytes(), copies=copies.tobytes())
+
+
+def encode(step: Step, epoch: int, groups: Sequence[Group]) -> pb.Step:
+    tokens, starts, lengths, rows = (array("i") for _ in range(4))
     sampled = []
     for request, start, end, samples in step.chunks:
         tokens.extend(request.tokens[start:end])
         starts.append(start)
         lengths.append(end - start)
-        counts.append(-(-end // page_size))
-        pages.extend(request.pages[: counts[-1]])
         if samples:
             rows.append(len(tokens) - 1)
             sampled.append(request.sampling)
@@ -34,7 +44,7 @@ def encode(step: Step, epoch: int, page_size: int) -> pb.Step:
         token_ids=tokens.tobytes(),
         starts=starts.tobytes(),
         lengths=lengths.tobytes(),
-        tables=[pb.PageTable(counts=counts.tobytes(), pages=pages.tobytes())],
+        tables=[_table(step, index, group) for index, group in enumerate(groups)],
         sampling=pb.Sampling(
             rows=rows.tobytes(),
             temperatures=array("f", [each.temperature for each in sampled]).tobytes(),

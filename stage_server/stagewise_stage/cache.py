@@ -1,14 +1,34 @@
 """A stage's attention-backend map and cache tensors, both built from its own layers and nothing else."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from stagewise_kernels.attention import Attend, AttentionBackend
-from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout
+from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout, RecurrentShape, StateCache
+from stagewise_kernels.recurrent import Recur, Recurrence
 from stagewise_kernels.selection import Kernels
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage.models.base import LayerShape
+
+
+def _rule(shape: LayerShape) -> pb.CacheGroup:
+    if isinstance(shape, RecurrentShape):
+        return pb.CacheGroup(kind=pb.CacheGroup.KIND_RECURRENT)
+    if shape.window:
+        return pb.CacheGroup(kind=pb.CacheGroup.KIND_WINDOW, span=shape.window)
+    return pb.CacheGroup(kind=pb.CacheGroup.KIND_CHUNK if shape.chunk else pb.CacheGroup.KIND_FULL, span=shape.chunk)
+
+
+class Groups:
+    """Every stage numbers the whole model's groups the same way, whichever of them it has layers of."""
+
+    def __init__(self, shapes: Sequence[LayerShape]) -> None:
+        rules = [_rule(shape) for shape in shapes]
+        self.rules = [rule for layer, rule in enumerate(rules) if rule not in rules[:layer]]
+        self.of_layer = [self.rules.index(rule) for rule in rules]
 
 
 def _choose(layer: int, shape: AttentionShape, kernels: Kernels, wanted: str) -> AttentionBackend:
@@ -25,24 +45,42 @@ def _choose(layer: int, shape: AttentionShape, kernels: Kernels, wanted: str) ->
 
 
 class BackendMap:
-    def __init__(self, shapes: Mapping[int, AttentionShape], kernels: Kernels, wanted: str) -> None:
-        self._by_layer = {layer: _choose(layer, shape, kernels, wanted) for layer, shape in shapes.items()}
-        self._used = set(self._by_layer.values())
-        self.names = {layer: backend.name for layer, backend in self._by_layer.items()}
-        self.page_multiple = math.lcm(*(backend.page_multiple for backend in self._used))
-        self.capturable = all(backend.capturable for backend in self._used)
+    def __init__(self, shapes: Mapping[int, LayerShape], groups: Groups, kernels: Kernels, wanted: str) -> None:
+        self._attention = {
+            layer: (_choose(layer, shape, kernels, wanted), groups.of_layer[layer])
+            for layer, shape in shapes.items()
+            if isinstance(shape, AttentionShape)
+        }
+        self._recurrence = Recurrence() if wanted == Recurrence.name else kernels.recurrence
+        self._recurrent_group = next((groups.of_layer[i] for i in shapes if i not in self._attention), None)
+        self._used = set(self._attention.values())
+        self.names = {i: self._attention[i][0].name if i in self._attention else self._recurrence.name for i in shapes}
+        self.page_multiple = math.lcm(*(backend.page_multiple for backend, _ in self._used))
+        self.capturable = all(backend.capturable for backend, _ in self._used)
 
-    def prepare(self, layout: PagedLayout) -> dict[int, Attend]:
-        prepared = {backend: backend.prepare(layout) for backend in self._used}
-        return {layer: prepared[backend] for layer, backend in self._by_layer.items()}
+    def prepare(self, layouts: Mapping[int, PagedLayout]) -> tuple[dict[int, Attend], Recur | None]:
+        """Once for each backend and group, however many layers share them."""
+        prepared = {(backend, group): backend.prepare(layouts[group]) for backend, group in self._used}
+        recur = None if self._recurrent_group is None else self._recurrence.prepare(layouts[self._recurrent_group])
+        return {layer: prepared[use] for layer, use in self._attention.items()}, recur
 
 
-class PagedCache:
+class CacheTensors:
     """Tensors only. Which page holds what is the router's business."""
 
-    def __init__(self, shapes: Mapping[int, AttentionShape], page_size: int, pages: int, device: torch.device) -> None:
-        def allocate(shape: AttentionShape) -> torch.Tensor:
-            return torch.empty(pages, page_size, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device)
-
-        self.page_size = page_size
-        self.layers = {layer: LayerCache(allocate(shape), allocate(shape)) for layer, shape in shapes.items()}
+    def __init__(
+        self,
+        shapes: Mapping[int, LayerShape],
+        groups: Groups,
+        page_size: int,
+        pools: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self.paged: dict[int, LayerCache] = {}
+        self.states: dict[int, StateCache] = {}
+        for layer, shape in shapes.items():
+            pages = pools[groups.of_layer[layer]]
+            if isinstance(shape, RecurrentShape):
+                self.states[layer] = StateCache.allocate(shape, pages, device)
+            else:
+                self.paged[layer] = LayerCache.allocate(shape, pages, page_size, device)

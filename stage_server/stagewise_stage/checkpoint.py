@@ -3,8 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -57,28 +57,39 @@ def digests(source: pb.ModelSource) -> dict[str, str]:
     if source.revision:
         return found | {"revision": source.revision}
     for path in sorted(Path(source.name).glob("[!.]*.safetensors")):
-        digest = hashlib.sha256()
-        with _opened(path) as file:
-            names = sorted(file.keys())
-            for name in names[:: len(names) // _SAMPLES_PER_FILE + 1]:
-                tensor = file.get_slice(name)
-                shape = tensor.get_shape()
-                middle = tensor[tuple(size // 2 for size in shape[:-1])] if len(shape) > 1 else file.get_tensor(name)
-                digest.update(name.encode() + middle.reshape(-1).view(torch.uint8).numpy().tobytes())
-        found[path.name] = digest.hexdigest()
+        with suppress(StagewiseError):  # A stage that needs a broken file says so when it loads.
+            found[path.name] = _sample(path)
     return found
 
 
+def _sample(path: Path) -> str:
+    digest = hashlib.sha256()
+    with _opened(path) as file:
+        names = sorted(file.keys())
+        for name in names[:: len(names) // _SAMPLES_PER_FILE + 1]:
+            tensor = file.get_slice(name)
+            shape = tensor.get_shape()
+            middle = tensor[tuple(size // 2 for size in shape[:-1])] if len(shape) > 1 else file.get_tensor(name)
+            digest.update(name.encode() + middle.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
 class Checkpoint:
-    """The files that hold `needed`, checked from their headers before any weight is read.
+    """With an index, only the files that hold the required tensors are ever fetched or opened."""
 
-    `known` names every tensor that some stage uses or that the model family lets us skip.
-    """
-
-    def __init__(self, source: pb.ModelSource, needed: Mapping[str, Shape], known: Collection[str]) -> None:
-        index = _index(source)
+    def __init__(self, source: pb.ModelSource) -> None:
+        self._source = source
         self._headers: dict[str, _Header] = {}
-        for path in _indexed_files(source, index, needed) if index else _unindexed_files(source):
+        # Asking the Hub about a file that the model never had would stall a host with no network.
+        self._index = {} if files.is_local(source, _SINGLE) else _index(source) or {}
+        if not self._index:
+            self._read_headers(_unindexed_files(source))
+
+    def has(self, name: str) -> bool:
+        return name in self._index or name in self._headers
+
+    def _read_headers(self, paths: Iterable[Path]) -> None:
+        for path in paths:
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     if name in self._headers:
@@ -86,10 +97,15 @@ class Checkpoint:
                         raise StagewiseError(f"{name} is in both {other} and {path.name}. Remove the stale file.")
                     tensor = file.get_slice(name)
                     self._headers[name] = _Header(path, tuple(tensor.get_shape()), tensor.get_dtype())
+
+    def require(self, needed: Mapping[str, Shape], is_known: Callable[[str], bool]) -> None:
+        """Check `needed` from headers alone. A known tensor is one that some stage uses or that may be skipped."""
+        if self._index:
+            self._read_headers(_indexed_files(self._source, self._index, needed))
         present = {name: header for name, header in self._headers.items() if name in needed}
         faults = {
             "missing": needed.keys() - present.keys(),
-            "unexpected": {name for name in (*self._headers, *(index or ())) if name not in known},
+            "unexpected": {name for name in (*self._headers, *self._index) if not is_known(name)},
             "wrong shape": [
                 f"{name} {list(header.shape)} (expected {list(needed[name])})"
                 for name, header in present.items()
@@ -99,7 +115,7 @@ class Checkpoint:
         }
         if report := "; ".join(f"{kind}: {listing(names, 1000)}" for kind, names in faults.items() if names):
             raise StagewiseError(
-                f"The tensors of {source.name} do not match its config.json. "
+                f"The tensors of {self._source.name} do not match its config.json. "
                 f"Use a complete, unquantized checkpoint. Tensors {report}."
             )
 

@@ -35,8 +35,8 @@ def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
         free, total = torch.cuda.mem_get_info(device)
         description, identity = properties.name, str(properties.uuid)
     else:
-        free, total = _host_memory()
-        description, identity = platform.machine(), _host_identity()
+        free, total, identity = _host_memory()
+        description = platform.machine()
     return pb.Device(
         name=str(device),
         description=description,
@@ -48,15 +48,18 @@ def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
     )
 
 
-def _host_memory() -> tuple[int, int]:
+def _host_memory() -> tuple[int, int, str]:
+    """Free and total bytes, and a name for the pool that they come from."""
     memory = psutil.virtual_memory()
     with contextlib.suppress(OSError, ValueError):  # No container, or one with no limit.
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return max(0, min(memory.available, limit - psutil.Process().memory_info().rss)), min(memory.total, limit)
-    return memory.available, memory.total
+        if limit < memory.total:
+            free = min(memory.available, limit - psutil.Process().memory_info().rss)
+            return max(0, free), limit, f"{_boot()}/{socket.gethostname()}"
+    return memory.available, memory.total, _boot()
 
 
-def _host_identity() -> str:
+def _boot() -> str:
     """Containers on one host have different names but the same boot."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

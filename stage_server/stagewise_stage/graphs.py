@@ -24,8 +24,7 @@ class DecodeGraphs:
         limits = rules.limits
         largest = min(limits.sequences, _SIZES[-1])
         self.sizes = [*(size for size in _SIZES if size < largest), largest]
-        pages = largest * -(-limits.context // rules.page_size)
-        self.buffer = torch.zeros(Metadata.decode_bound(largest, pages), dtype=torch.int32, device=device)
+        self.buffer = torch.zeros(Metadata.decode_bound(rules, largest), dtype=torch.int32, device=device)
         self._inputs = {
             name: torch.zeros(largest, width, dtype=dtype, device=device) for name, width in rules.activations.items()
         }

@@ -6,14 +6,16 @@ from typing import Final
 
 import torch
 
+from stagewise_kernels.layout import RecurrentShape
 from stagewise_kernels.reference import Ops
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import checkpoint
+from stagewise_stage.cache import Groups
 from stagewise_stage.models import parse_config
 from stagewise_stage.models.base import Model, ModelConfig
-from stagewise_stage.weights import Manifest, RandomTensors, Weights
+from stagewise_stage.weights import Manifest, RandomTensors, TensorSource, Weights
 
 DTYPES: Final = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -39,35 +41,44 @@ def _shapes(config: ModelConfig, layers: range) -> dict[str, checkpoint.Shape]:
     return manifest.shapes
 
 
-def weight_bytes(config: ModelConfig, layers: range, ops: Ops, without: Collection[str] = ()) -> int:
+def _weight_bytes(config: ModelConfig, layers: range, ops: Ops, without: Collection[str] = ()) -> int:
     elements = sum(math.prod(shape) for name, shape in _shapes(config, layers).items() if name not in without)
     return elements * ops.weight_dtype(_stored_dtype(config)).itemsize
 
 
-def describe(source: pb.ModelSource, config: ModelConfig, dtype: str, ops: Ops) -> pb.ModelDescription:
+def describe(config: ModelConfig, dtype: str, ops: Ops) -> pb.ModelDescription:
     count = config.num_hidden_layers
-    embedding, head = weight_bytes(config, range(0), ops), weight_bytes(config, range(count, count), ops)
-    ends = _shapes(config, range(0)) | _shapes(config, range(count, count))
-    sizes = [weight_bytes(config, range(i, i + 1), ops, without=ends) for i in range(count)]
+    shapes = config.layer_shapes(ops.dtype)
+    groups, ends = Groups(shapes), _shapes(config, range(0)) | _shapes(config, range(count, count))
     return pb.ModelDescription(
         dtype=dtype,
         vocab_size=config.vocab_size,
         max_positions=config.max_positions,
-        groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL)],
+        groups=groups.rules,
         layers=[
-            pb.Layer(weight_bytes=size, cache_bytes_per_token=config.attention(i, ops.dtype).bytes_per_token)
-            for i, size in enumerate(sizes)
+            pb.Layer(
+                weight_bytes=_weight_bytes(config, range(i, i + 1), ops, without=ends),
+                group=groups.of_layer[i],
+                cache_bytes_per_token=0 if isinstance(shape, RecurrentShape) else shape.bytes_per_token,
+                state_bytes=shape.state_bytes if isinstance(shape, RecurrentShape) else 0,
+            )
+            for i, shape in enumerate(shapes)
         ],
-        embedding_bytes=embedding,
-        head_bytes=head,
+        embedding_bytes=_weight_bytes(config, range(0), ops),
+        head_bytes=_weight_bytes(config, range(count, count), ops),
         tied_embedding=config.tie_word_embeddings,
-        digests=checkpoint.digests(source),
     )
 
 
-def load(request: pb.LoadRequest, config: ModelConfig, layers: range, ops: Ops) -> Model:
-    needed = _shapes(config, layers)
+def load(request: pb.LoadRequest, config: ModelConfig, layers: range, ops: Ops) -> tuple[Model, int]:
+    """Return the layers and the bytes of their weights."""
+    source: TensorSource
     if request.random_weights:
-        return config.build(layers, Weights(ops, RandomTensors(needed, _stored_dtype(config), ops.device)))
-    known = _shapes(config, range(config.num_hidden_layers)).keys() | config.skipped_tensors()
-    return config.build(layers, Weights(ops, checkpoint.Checkpoint(request.model, needed, known)))
+        source = RandomTensors(_shapes(config, layers), _stored_dtype(config), ops.device)
+    else:
+        source = stored = checkpoint.Checkpoint(request.model)
+        if stored.has(config.head_name):  # A fine-tune may have trained its own head and left the config tied.
+            config = config.model_copy(update={"tie_word_embeddings": False})
+        known = _shapes(config, range(config.num_hidden_layers))
+        stored.require(_shapes(config, layers), lambda name: name in known or config.skips(name))
+    return config.build(layers, Weights(ops, source)), _weight_bytes(config, layers, ops)

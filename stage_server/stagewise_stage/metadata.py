@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from stagewise_kernels.layout import PagedLayout, SamplingRows
-from stagewise_stage.steps import CheckedStep, Ints
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage.steps import CheckedStep, Ints, StepRules
 
 _ALIGNMENT = 4  # 16 bytes, which GPU kernels are compiled to expect.
 
@@ -23,11 +24,16 @@ class Metadata:
         self._arrays = {
             "token_ids": padded(step.token_ids, 0),
             "positions": padded(step.positions, 0),
-            "slots": padded(step.slots, -1),
             "query_starts": np.concatenate(([0], self.query_lens.cumsum()), dtype=np.int32),
             "context_lens": padded(step.context_lens, 0),
-            "page_starts": padded(step.page_starts, 0),
-            "pages": step.pages,
+        }
+        earlier = 0  # All groups' pages share one section, since only the last may vary in length.
+        for group, table in step.tables.items():
+            self._arrays[f"slots{group}"] = padded(table.slots, -1)
+            self._arrays[f"page_starts{group}"] = padded(table.page_starts + earlier, 0)
+            earlier += len(table.pages)
+        self._arrays |= {
+            "pages": np.concatenate([table.pages for table in step.tables.values()]),
             "rows": step.rows,
             "temperatures": step.temperatures.view(np.int32),
             "top_ps": step.top_ps.view(np.int32),
@@ -41,9 +47,10 @@ class Metadata:
             self.size += len(array) + -len(array) % _ALIGNMENT
 
     @staticmethod
-    def decode_bound(sequences: int, pages: int) -> int:
-        """No decode step needs a longer buffer: beside its pages, a sequence has 12 entries."""
-        return pages + 12 * (sequences + _ALIGNMENT)
+    def decode_bound(rules: StepRules, sequences: int) -> int:
+        """No decode step needs a longer buffer: a sequence has 10 entries, and in each group 2 and its pages."""
+        pages = -(-rules.limits.context // rules.page_size)
+        return (sequences + _ALIGNMENT) * (10 + len(rules.own_groups) * (2 + pages))
 
     def write(self, buffer: Ints) -> None:
         for name, array in self._arrays.items():
@@ -52,16 +59,19 @@ class Metadata:
     def section(self, buffer: Tensor, name: str) -> Tensor:
         return buffer[self._sections[name]]
 
-    def layout(self, buffer: Tensor, page_size: int, max_context: int) -> PagedLayout:
+    def layout(self, buffer: Tensor, rules: StepRules, group: int, max_context: int) -> PagedLayout:
+        rule = rules.groups[group]
         return PagedLayout(
-            page_size=page_size,
+            page_size=rules.page_size,
             query_starts=self.section(buffer, "query_starts"),
             context_lens=self.section(buffer, "context_lens"),
-            page_starts=self.section(buffer, "page_starts"),
+            page_starts=self.section(buffer, f"page_starts{group}"),
             pages=buffer[self._sections["pages"].start :],  # Open-ended: a replayed step may have more.
-            slots=self.section(buffer, "slots"),
+            slots=self.section(buffer, f"slots{group}"),
             host_query_lens=self.query_lens,
             max_context=max_context,
+            window=rule.span if rule.kind == pb.CacheGroup.KIND_WINDOW else 0,
+            chunk=rule.span if rule.kind == pb.CacheGroup.KIND_CHUNK else 0,
         )
 
     def sampling(self, buffer: Tensor) -> SamplingRows:

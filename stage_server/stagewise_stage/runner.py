@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import secrets
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import checkpoint, loading, steps
-from stagewise_stage.cache import BackendMap, PagedCache
+from stagewise_stage.cache import BackendMap, CacheTensors, Groups
 from stagewise_stage.graphs import DecodeGraphs
 from stagewise_stage.metadata import Metadata
 from stagewise_stage.models.base import Activations, Batch
@@ -43,15 +44,15 @@ class Runner:
         kernels = selection.select(device, loading.DTYPES[self.dtype], threads, request.attention_backend)
         torch.set_num_threads(kernels.torch_threads)
         self._ops = kernels.ops
-        self._shapes = {layer: config.attention(layer, self._ops.dtype) for layer in layers}
-        self._backends = BackendMap(self._shapes, kernels, request.attention_backend)
+        shapes = config.layer_shapes(self._ops.dtype)
+        self._shapes, self._groups = {layer: shapes[layer] for layer in layers}, Groups(shapes)
+        self._backends = BackendMap(self._shapes, self._groups, kernels, request.attention_backend)
         if kernels.slow_because:
             _log.warning("Using the slow torch reference: %s.", kernels.slow_because)
         self._with_graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
         self._transfers = CudaTransfers(device) if device.type == "cuda" else Transfers()
-        self._model = loading.load(request, config, layers, self._ops)
-        self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple), pages=1)
-        weight_bytes = loading.weight_bytes(config, layers, self._ops)
+        self._model, weight_bytes = loading.load(request, config, layers, self._ops)
+        self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple))
         self.loaded = pb.LoadReply(
             layers=request.layers,
             backends=self._backends.names,
@@ -60,6 +61,7 @@ class Runner:
             working_bytes=self._measure_working_bytes(weight_bytes),
             kernels=self._ops.name,
             graphs=self._with_graphs,
+            load_id=secrets.token_hex(8),
         )
 
     @property
@@ -68,12 +70,13 @@ class Runner:
         return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else self.loaded.weight_bytes
 
     def allocate(self, request: pb.AllocateRequest) -> None:
-        if len(request.pages) != 1 or not 0 < request.pages[0] * request.page_size < 2**31:
+        slots = [pages * request.page_size for pages in request.pages]
+        if len(slots) != len(self._groups.rules) or not 0 < min(slots) <= max(slots) < 2**31:
             raise StagewiseError("Each cache group needs between 1 and 2^31 slots.")
         if request.page_size % self._backends.page_multiple:
             raise StagewiseError(f"This stage's page size must be a multiple of {self._backends.page_multiple}.")
-        self._use_cache(request.page_size, pages=1)  # The old tensors must be gone before the new ones come.
-        self._use_cache(request.page_size, request.pages[0])
+        self._use_cache(request.page_size)  # The old tensors must be gone before the new ones come.
+        self._use_cache(request.page_size, list(request.pages))
         self._rehearse([min(self._limits.tokens, self._limits.context, 8)])
         if self._with_graphs:
             self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self._device)
@@ -102,6 +105,9 @@ class Runner:
         staged = self._transfers.host_buffer((metadata.size,), torch.int32)
         metadata.write(staged.numpy())
         inputs = self._unpack(received, tokens)
+        for source, target in step.state_copies:
+            for states in self._cache.states.values():
+                states.copy(source, target)
         if graphs and padded_size:
             buffer = graphs.buffer[: metadata.size].copy_(staged, non_blocking=True)
             outputs = graphs.run(metadata, inputs, tokens)
@@ -113,13 +119,16 @@ class Runner:
         return self._sample(outputs, metadata, buffer, step.top_logprobs) if len(step.rows) else {}
 
     def _forward(self, metadata: Metadata, buffer: Tensor, inputs: Activations, max_context: int) -> Activations:
-        layout = metadata.layout(buffer, self._cache.page_size, max_context)
+        layouts = {group: metadata.layout(buffer, self._rules, group, max_context) for group in self._rules.own_groups}
+        attend, recurrence = self._backends.prepare(layouts)
         batch = Batch(
             token_ids=metadata.section(buffer, "token_ids"),
             positions=metadata.section(buffer, "positions"),
-            slots=layout.slots,
-            caches=self._cache.layers,
-            attend=self._backends.prepare(layout),
+            slots={layer: layouts[self._groups.of_layer[layer]].slots for layer in attend},
+            caches=self._cache.paged,
+            attend=attend,
+            states=self._cache.states,
+            recurrence=recurrence,
         )
         return self._model.forward(batch, inputs)
 
@@ -141,12 +150,23 @@ class Runner:
             result |= {"top_token_ids": ids.int(), "top_logprobs": values - log_total[:, None]}
         return result
 
-    def _use_cache(self, page_size: int, pages: int) -> None:
+    def _use_cache(self, page_size: int, pools: Sequence[int] = ()) -> None:
+        """By default one page for each group, which is enough to rehearse."""
+        groups = self._groups
+        pools = pools or [1] * len(groups.rules)
         self.fingerprint = b""  # Until the new tensors are warmed up.
         self._graphs = None
-        self._cache = PagedCache(self._shapes, page_size, pages, self._device)
-        activations = self._config.activations(self._layers.start)
-        self._rules = steps.StepRules(self._limits, self._config.vocab_size, page_size, pages, self.dtype, activations)
+        self._cache = CacheTensors(self._shapes, groups, page_size, pools, self._device)
+        self._rules = steps.StepRules(
+            limits=self._limits,
+            vocab_size=self._config.vocab_size,
+            page_size=page_size,
+            groups=groups.rules,
+            pools=pools,
+            own_groups=sorted({groups.of_layer[layer] for layer in self._layers}),
+            dtype=self.dtype,
+            activations=self._config.activations(self._layers.start),
+        )
 
     def _rehearse(self, lengths: list[int], start: int = 0) -> None:
         step = self.check(steps.rehearsal(self._rules, lengths, start))

@@ -18,7 +18,7 @@ from stagewise_proto.channels import CHANNEL_OPTIONS, Address
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageServicer, StageStub
-from stagewise_stage import loading
+from stagewise_stage import checkpoint, loading
 from stagewise_stage.device import describe_device, open_device
 from stagewise_stage.epoch import Epoch, LinkError
 from stagewise_stage.runner import Runner
@@ -84,7 +84,9 @@ class StageService(StageServicer):
             config = loading.read_config(request.model)
             dtype = loading.resolve_dtype(request.dtype, config)
             ops = selection.select(self._device, loading.DTYPES[dtype], threads=1).ops
-            return loading.describe(request.model, config, dtype, ops)
+            description = loading.describe(config, dtype, ops)
+            description.digests.update(checkpoint.digests(request.model))
+            return description
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.StageInfo:
         with _reported(context), grpc.insecure_channel(str(Address.parse(request.address)), CHANNEL_OPTIONS) as channel:
@@ -109,17 +111,17 @@ class StageService(StageServicer):
 
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> pb.AllocateReply:
         with _reported(context), self._between_epochs():
-            if self._runner is None:
-                raise StagewiseError("It has no layers. Call Load first.")
-            self._compute.submit(self._runner.allocate, request).result()
-            return pb.AllocateReply(fingerprint=self._runner.fingerprint)
+            runner = self._loaded(request.load_id)
+            self._compute.submit(runner.allocate, request).result()
+            return pb.AllocateReply(fingerprint=runner.fingerprint)
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> Iterator[pb.Event]:
         with _reported(context):
             with self._between_epochs():
-                if self._runner is None or not self._runner.fingerprint:
-                    raise StagewiseError("It has no cache. Call Load and Allocate first.")
-                self._epoch = epoch = Epoch(request, self._runner, self._compute)
+                runner = self._loaded(request.load_id)
+                if not runner.fingerprint:
+                    raise StagewiseError("It has no cache. Call Allocate first.")
+                self._epoch = epoch = Epoch(request, runner, self._compute)
             try:
                 if context.add_callback(epoch.end):  # False if the router has already gone.
                     yield from epoch.events()
@@ -134,6 +136,11 @@ class StageService(StageServicer):
                     raise StagewiseError(f"epoch {frame.step.epoch} is not open")
                 epoch.receive(frame, request_iterator)
             return pb.ForwardReply()
+
+    def _loaded(self, load_id: str) -> Runner:
+        if self._runner is None or self._runner.loaded.load_id != load_id:
+            raise StagewiseError("Another router has loaded it meanwhile. Stop that router, or use other stages.")
+        return self._runner
 
     def _open_epoch(self) -> Epoch | None:
         epoch = self._epoch

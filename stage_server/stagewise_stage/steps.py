@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stagewise_kernels.sampling import noise_keys
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.groups import first_visible, is_recurrent
 from stagewise_proto.limits import MAX_TOP_LOGPROBS
 from stagewise_proto.v1 import stage_pb2 as pb
 
@@ -21,20 +22,30 @@ class StepRules:
     limits: pb.StepLimits
     vocab_size: int
     page_size: int
-    pages: int
+    groups: Sequence[pb.CacheGroup]
+    pools: Sequence[int]
+    own_groups: Sequence[int]  # Those that this stage has layers of.
     dtype: str
     activations: dict[str, int]  # Name and width, in wire order.
+
+
+@dataclass(frozen=True)
+class GroupTable:
+    """As in PagedLayout."""
+
+    pages: Ints
+    page_starts: Ints
+    slots: Ints
 
 
 @dataclass(frozen=True)
 class CheckedStep:
     token_ids: Ints
     positions: Ints
-    slots: Ints
     query_lens: Ints
     context_lens: Ints
-    page_starts: Ints
-    pages: Ints
+    tables: dict[int, GroupTable]
+    state_copies: list[list[int]]  # Source and target.
     rows: Ints
     temperatures: NDArray[np.float32]
     top_ps: NDArray[np.float32]
@@ -55,12 +66,46 @@ def _array(name: str, data: bytes, dtype: type[_T], count: int, low: float, high
     return array
 
 
+def _live_pages(group: pb.CacheGroup, starts: Ints, ends: Ints, page_size: int) -> tuple[Ints, Ints]:
+    """For each sequence, which of its pages is the first live one, and how many are live."""
+    if is_recurrent(group):
+        return np.zeros_like(starts), np.ones_like(starts)
+    firsts = np.zeros_like(starts)
+    if group.span:
+        firsts[:] = [first_visible(group, start) // page_size for start in starts.tolist()]
+    return firsts, -(-ends // page_size) - firsts
+
+
+def _table(step: pb.Step, rules: StepRules, index: int, starts: Ints, lengths: Ints, positions: Ints) -> GroupTable:
+    table, group, size = step.tables[index], rules.groups[index], rules.page_size
+    firsts, counts = _live_pages(group, starts, starts + lengths, size)
+    _require(table.counts == counts.tobytes(), "page counts must cover what each sequence sees, exactly")
+    pages = _array("pages", table.pages, np.int32, int(counts.sum()), 0, rules.pools[index] - 1)
+    page_starts = counts.cumsum(dtype=np.int32) - counts - firsts
+    if is_recurrent(group):
+        return GroupTable(pages, page_starts, pages)
+    return GroupTable(
+        pages, page_starts, pages[page_starts.repeat(lengths) + positions // size] * size + positions % size
+    )
+
+
+def _state_copies(step: pb.Step, rules: StepRules) -> list[list[int]]:
+    for index in rules.own_groups:
+        if is_recurrent(rules.groups[index]) and (data := step.tables[index].copies):
+            count = min(len(data) // 8, rules.limits.sequences)
+            pairs = _array("copies", data, np.int32, 2 * count, -1, rules.pools[index] - 1).reshape(-1, 2)
+            _require(pairs[:, 1].min() >= 0, "a copy needs a target")
+            copies: list[list[int]] = pairs.tolist()
+            return copies
+    return []
+
+
 def check(step: pb.Step, rules: StepRules) -> CheckedStep:
-    limits, page_size, sampling = rules.limits, rules.page_size, step.sampling
+    limits, sampling = rules.limits, step.sampling
     tokens, sequences, sampled = len(step.token_ids) // 4, len(step.lengths) // 4, len(sampling.rows) // 4
     _require(0 < tokens <= limits.tokens, f"it must have 1 to {limits.tokens} tokens")
     _require(max(sequences, sampled) <= limits.sequences, f"it may have {limits.sequences} sequences and draws")
-    _require(len(step.tables) == 1, "it must have one page table for each cache group")
+    _require(len(step.tables) == len(rules.groups), "it must have one page table for each cache group")
     _require(sampling.top_logprobs <= MAX_TOP_LOGPROBS, f"top_logprobs may be {MAX_TOP_LOGPROBS} at most")
     expected = [(name, rules.dtype, [tokens, width]) for name, width in rules.activations.items()]
     _require(
@@ -72,21 +117,15 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     starts = _array("starts", step.starts, np.int32, sequences, 0, limits.context)
     contexts = starts + lengths
     _require(contexts.max() <= limits.context, f"a sequence may have {limits.context} positions")
-    counts = -(-contexts // page_size)
-    _require(step.tables[0].counts == counts.tobytes(), "page counts must cover each sequence exactly")
-    pages = _array("pages", step.tables[0].pages, np.int32, int(counts.sum()), 0, rules.pages - 1)
-
-    page_starts = counts.cumsum(dtype=np.int32) - counts
     positions = np.arange(tokens, dtype=np.int32) + (contexts - lengths.cumsum(dtype=np.int32)).repeat(lengths)
     rows = _array("rows", sampling.rows, np.int32, sampled, 0, tokens - 1)
     return CheckedStep(
         token_ids=_array("token_ids", step.token_ids, np.int32, tokens, 0, rules.vocab_size - 1),
         positions=positions,
-        slots=pages[page_starts.repeat(lengths) + positions // page_size] * page_size + positions % page_size,
         query_lens=lengths,
         context_lens=contexts,
-        page_starts=page_starts,
-        pages=pages,
+        tables={index: _table(step, rules, index, starts, lengths, positions) for index in rules.own_groups},
+        state_copies=_state_copies(step, rules),
         rows=rows,
         temperatures=_array("temperatures", sampling.temperatures, np.float32, sampled, 0, 1e6),
         top_ps=_array("top_ps", sampling.top_ps, np.float32, sampled, 0, 1),
@@ -99,15 +138,21 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
 def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> pb.Step:
     """A real step for warming up and measuring. It writes only page 0, and every sequence samples the hard way."""
     count, tokens = len(lengths), sum(lengths)
-    starts = np.full(count, start, np.int32)
-    pages = (-(-(starts + lengths) // rules.page_size)).astype(np.int32)
+    starts, sizes = np.full(count, start, np.int32), np.array(lengths, np.int32)
+    tables = []
+    for group in rules.groups:
+        _, counts = _live_pages(group, starts, starts + sizes, rules.page_size)
+        copies = np.array([-1, 0] if is_recurrent(group) else [], np.int32)
+        tables.append(
+            pb.PageTable(counts=counts.tobytes(), pages=bytes(4 * int(counts.sum())), copies=copies.tobytes())
+        )
     return pb.Step(
         token_ids=(np.arange(tokens, dtype=np.int32) % rules.vocab_size).tobytes(),
         starts=starts.tobytes(),
-        lengths=np.array(lengths, np.int32).tobytes(),
-        tables=[pb.PageTable(counts=pages.tobytes(), pages=bytes(4 * int(pages.sum())))],
+        lengths=sizes.tobytes(),
+        tables=tables,
         sampling=pb.Sampling(
-            rows=(np.cumsum(lengths) - 1).astype(np.int32).tobytes(),
+            rows=(sizes.cumsum(dtype=np.int32) - 1).tobytes(),
             temperatures=np.ones(count, np.float32).tobytes(),
             top_ps=np.full(count, 0.9, np.float32).tobytes(),
             top_ks=np.ones(count, np.int32).tobytes(),

@@ -3,6 +3,7 @@
 Run as a script, because Triton cannot compile in a process that has its interpreter on.
 """
 
+import importlib
 import json
 import sys
 from types import SimpleNamespace
@@ -14,21 +15,25 @@ from triton.runtime.jit import JITFunction
 
 from stagewise_kernels.cuda.attention import TritonAttention
 from stagewise_kernels.cuda.ops import TritonOps
+from stagewise_kernels.cuda.recurrent import FlaRecurrence
 from stagewise_kernels.layout import AttentionShape, SamplingRows
-from support.batches import paged_batch
+from stagewise_kernels.recurrent import Inputs
+from support.batches import GATINGS, ROPES, paged_batch, rope_case
 
-# The shapes of Llama 3 and SmolLM2, and the most that the backend accepts at each width.
+# The shapes of Llama 3, gpt-oss, Llama 4, Qwen3-Next and DeepSeek, and the widest in float32.
 SHAPES = [
     AttentionShape(32, 8, 128, torch.bfloat16),
-    AttentionShape(15, 5, 64, torch.float16),
-    AttentionShape(64, 1, 128, torch.bfloat16),
-    AttentionShape(64, 1, 256, torch.bfloat16),
+    AttentionShape(64, 8, 64, torch.float16, window=128, sinks=True),
+    AttentionShape(40, 8, 128, torch.bfloat16, chunk=8192),
+    AttentionShape(16, 2, 256, torch.bfloat16),
+    AttentionShape(128, 1, 576, torch.bfloat16, latent=512),
     AttentionShape(8, 1, 128, torch.float32),
-    AttentionShape(16, 1, 256, torch.float32),
+    AttentionShape(16, 1, 576, torch.float32, latent=512),
 ]
 
 
 def main(architecture):
+    importlib.import_module("fla.ops.kda")  # It looks for a driver, so it must not meet the stand-in.
     shared = {}
     launch = JITFunction.run
 
@@ -47,19 +52,22 @@ def main(architecture):
     backend = TritonAttention(processors=100)
     for shape in SHAPES:
         assert backend.refusal(shape) is None
-        layout, cache, queries, _ = paged_batch([(1, 20), (2, 2)], shape, 16)
-        backend.prepare(layout)(queries, cache, 1.0)
-    for shape in SHAPES[:2]:
-        layout, cache, *_ = paged_batch([(1, 1)], shape, 16)
-        ops, x, ones = (
-            TritonOps(torch.device("cpu"), shape.dtype),
-            torch.ones(1, 8192, dtype=shape.dtype),
-            torch.ones(4),
-        )
-        ops.add_rms_norm(x, None, x, 1e-5)
-        ops.add_rms_norm(x, x, x, 1e-5)
-        ops.silu_mul(x)
-        ops.rope_and_cache(x[:, : (shape.heads + 2 * shape.kv_heads) * shape.head_dim], ones, ones, layout.slots, cache)
+        layout, cache, queries, sinks, _ = paged_batch([(1, 20), (2, 2)], shape, 16)
+        backend.prepare(layout)(queries, cache, 1.0, sinks)
+    ops, x, ones = TritonOps(torch.device("cpu"), torch.bfloat16), torch.ones(1, 8192).bfloat16(), torch.ones(4)
+    ops.add_rms_norm(x, None, x, 1e-5)
+    ops.add_rms_norm(x, x, x, 1e-5)
+    for gating in GATINGS:
+        ops.gate(x, gating)
+    for case in ROPES:
+        qkv, *arguments, new_cache = rope_case(*case, torch.bfloat16)
+        ops.rope_and_cache(qkv.bfloat16(), *arguments, new_cache()[1])
+    for dtype, rows in (torch.bfloat16, 4), (torch.bfloat16, 2000), (torch.float32, 4):
+        stack = TritonOps(ops.device, dtype).matrix_stack(32, 128, 2880, dtype)
+        stack(torch.empty(rows, 2880, dtype=dtype), ones.int())
+    rows, states = torch.ones(2, 4, 128), torch.ones(2, 4, 128, 128)
+    FlaRecurrence().step(Inputs(rows, rows, rows, rows, rows[..., 0]), states, ones.int())
+    FlaRecurrence().scan(Inputs(rows, rows, rows, rows, rows[..., 0]), states, ones.int(), [2])
     ops.sample(torch.ones(1, 128256, dtype=torch.bfloat16), SamplingRows(ones, ones, ones.int(), ones.int()))
     print(json.dumps(shared))
 

@@ -8,12 +8,22 @@ from contextlib import ExitStack
 from pathlib import Path
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # A100, RTX 4090, H100
-KERNELS = {"_attend", "_merge", "_add_rms_norm", "_silu_mul", "_rope_and_cache", "sample"}
+KERNELS = {
+    "_attend",
+    "_merge",
+    "_add_rms_norm",
+    "_gate",
+    "_grouped_matmul",
+    "fused_recurrent_kda_fwd_kernel",
+    "_rope_and_cache",
+    "sample",
+}
 
 
 def test_every_kernel_compiles_within_each_cards_shared_memory():
     here = Path(__file__).parent
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(here.parent)}
+    path = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
     with ExitStack() as stack:
         compilers = {
             architecture: stack.enter_context(

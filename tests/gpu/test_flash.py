@@ -15,7 +15,7 @@ from torch.nn.attention import varlen
 
 from stagewise_kernels.cuda import flash
 from stagewise_kernels.layout import AttentionShape
-from support.batches import assert_attention_close, paged_batch
+from support.batches import assert_rounds_to, paged_batch
 
 
 def documented_result(q, k, v, query_starts, key_starts, max_q, max_k, causal, scale, used, table):
@@ -72,5 +72,5 @@ def backend(request, device, monkeypatch):
 @pytest.mark.parametrize("sequences", [[(1, 1), (1, 256), (1, 700)], [(1, 257), (70, 70), (47, 600), (2, 9)]])
 def test_flash_attention(backend, device, dtype, sequences):
     shape = AttentionShape(8, 2, 64, dtype)
-    layout, cache, queries, expected = paged_batch(sequences, shape, max(16, backend.page_multiple), device)
-    assert_attention_close(backend.prepare(layout)(queries, cache, 64**-0.5), expected)
+    layout, cache, queries, _, expected = paged_batch(sequences, shape, max(16, backend.page_multiple), device)
+    assert_rounds_to(backend.prepare(layout)(queries, cache, 64**-0.5, None), expected)

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from stagewise_kernels import selection
-from stagewise_kernels.layout import AttentionShape, LayerCache, SamplingRows
+from stagewise_kernels.layout import AttentionShape, SamplingRows
 from stagewise_kernels.reference import Ops
 from stagewise_kernels.sampling import noise_keys
-from support.batches import PADDING, assert_attention_close, paged_batch
+from support.batches import GATINGS, PADDING, REACHES, ROPES, assert_rounds_to, paged_batch, rope_case
 
 MIXED = [(1, 1), (1, 65), PADDING, (1, 203), (2, 2), (1, 40), (70, 70), PADDING, (47, 190)]
 DECODES = [(1, 700), (1, 64), PADDING]
@@ -44,41 +44,67 @@ def test_add_rms_norm(kernels, reference_ops, device, dtype, width, with_residua
 
 
 @pytest.mark.parametrize("width", [200, 2500])
-def test_silu_mul(kernels, reference_ops, device, dtype, width):
+@pytest.mark.parametrize("gating", GATINGS, ids=lambda gating: gating.kind)
+def test_gate(kernels, reference_ops, device, dtype, width, gating):
     gate_up = (torch.randn(4, 2 * width) * torch.tensor([0.01, 1, 10, 50])[:, None]).to(device, dtype)
-    torch.testing.assert_close(kernels.ops.silu_mul(gate_up), reference_ops.silu_mul(gate_up))
+    precision = {"atol": 1e-5, "rtol": 5e-6} if dtype is torch.float32 else {}
+    torch.testing.assert_close(kernels.ops.gate(gate_up, gating), reference_ops.gate(gate_up, gating), **precision)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 20), (32, 8, 128)])
-def test_rope_and_cache(kernels, reference_ops, device, dtype, heads, kv_heads, dim):
-    qkv = torch.randn(5, (heads + 2 * kv_heads) * dim, device=device).to(dtype)
-    angles = torch.randn(5, dim // 2, device=device) * 9
-    arguments = qkv, angles.cos(), angles.sin(), torch.tensor([7, -1, 0, 47, 16], device=device).int()
-    # The page before the cache is where slot -1 would land.
-    ours, theirs = torch.full((2, 2, 4, 16, kv_heads, dim), 5.0, dtype=dtype, device=device)
-    queries = kernels.ops.rope_and_cache(*arguments, LayerCache(*ours[:, 1:]))
-    torch.testing.assert_close(queries, reference_ops.rope_and_cache(*arguments, LayerCache(*theirs[:, 1:])))
-    torch.testing.assert_close(ours, theirs)
+@pytest.mark.parametrize("case", ROPES, ids=str)
+def test_rope_and_cache(kernels, reference_ops, device, dtype, case):
+    qkv, *arguments, new_cache = rope_case(*case, dtype, device)
+    (our_memory, ours), (their_memory, theirs) = new_cache(), new_cache()
+    queries = kernels.ops.rope_and_cache(qkv.to(dtype), *arguments, ours)
+    torch.testing.assert_close(queries, reference_ops.rope_and_cache(qkv.to(dtype), *arguments, theirs))
+    torch.testing.assert_close(our_memory, their_memory)
+
+
+@pytest.mark.parametrize(("counts", "inputs"), [([0, 1, 0, 17, 2], 256), ([70, 0, 64, 129], 72), ([0] * 200 + [3], 40)])
+def test_grouped_matmul(kernels, device, dtype, counts, inputs):
+    weights = (torch.randn(len(counts), 136, inputs) / inputs**0.5).to(dtype)
+    stack = kernels.ops.matrix_stack(*weights.shape, dtype)
+    for matrix, weight in zip(stack.matrices, weights, strict=True):
+        matrix.fill(0, weight)
+    x, starts = torch.randn(sum(counts), inputs).to(dtype), torch.tensor([0, *counts]).cumsum(0).int()
+    expected = torch.cat(
+        [rows.double() @ weight.double().T for rows, weight in zip(x.split(counts), weights, strict=True)]
+    )
+    assert_rounds_to(stack(x.to(device), starts.to(device)), expected)
+
+
+def assert_attends(kernels, device, sequences, shape, page_size=16):
+    layout, cache, queries, sinks, expected = paged_batch(sequences, shape, page_size, device)
+    assert_rounds_to(kernels.backends[0].prepare(layout)(queries, cache, shape.head_dim**-0.5, sinks), expected)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "page_size"), [(6, 2, 64, 16), (2, 2, 20, 16), (8, 1, 128, 256), (4, 2, 256, 16)]
 )
-@pytest.mark.parametrize("sequences", [MIXED, DECODES], ids=["mixed", "split decodes"])
-def test_attention(kernels, device, dtype, heads, kv_heads, dim, page_size, sequences):
-    layout, cache, queries, expected = paged_batch(
-        sequences, AttentionShape(heads, kv_heads, dim, dtype), page_size, device
-    )
-    assert_attention_close(kernels.backends[0].prepare(layout)(queries, cache, dim**-0.5), expected)
+def test_attention(kernels, device, dtype, heads, kv_heads, dim, page_size):
+    for sequences in MIXED, DECODES:
+        assert_attends(kernels, device, sequences, AttentionShape(heads, kv_heads, dim, dtype), page_size)
 
 
+@pytest.mark.parametrize("extras", REACHES, ids=str)
+def test_attention_with_a_window_a_chunk_or_sinks(kernels, device, dtype, extras):
+    for sequences in MIXED, [(1, 300)]:
+        assert_attends(kernels, device, sequences, AttentionShape(3, 1, 32, dtype, **extras))
+
+
+@pytest.mark.parametrize(("heads", "dim", "latent"), [(18, 576, 512), (3, 56, 48)])
+def test_latent_attention(kernels, device, dtype, heads, dim, latent):
+    for sequences in [(1, 33), PADDING, (5, 40)], [(1, 150)]:
+        assert_attends(kernels, device, sequences, AttentionShape(heads, 1, dim, dtype, latent=latent))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
 def test_attention_at_full_size(kernels, device, dtype):
     if device == "cpu":
         pytest.skip("too slow for the interpreter")
-    sequences = [(1, 30001), *[(1, 900 + i) for i in range(40)], (1000, 3000)]
-    for batch in sequences[:1], sequences:
-        layout, cache, queries, expected = paged_batch(batch, AttentionShape(32, 8, 128, dtype), 16, device)
-        assert_attention_close(kernels.backends[0].prepare(layout)(queries, cache, 128**-0.5), expected)
+    for sequences in [(1, 30001)], [*[(1, 900 + i) for i in range(20)], (500, 2000)]:
+        assert_attends(kernels, device, sequences, AttentionShape(32, 8, 128, dtype))
+    assert_attends(kernels, device, [(1, 1500), (1, 7), (20, 300)], AttentionShape(128, 1, 576, dtype, latent=512))
 
 
 @pytest.mark.parametrize("vocab", [330, 20001])

@@ -4,38 +4,62 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from stagewise_kernels.layout import LayerCache, PagedLayout
+from stagewise_kernels.layout import Gating, LayerCache, PagedLayout, Rotation
 
 PADDING = (1, 0)  # A sequence that only pads the batch.
+GATINGS = [Gating(), Gating("clamped", 1.702, 7.0), Gating("situ", 4.0, 25.0)]
+# Heads, KV heads, head size, rotated pairs, interleaved, latent.
+ROPES = [
+    (6, 2, 20, 10, False, 0),
+    (32, 8, 128, 64, True, 0),
+    (4, 2, 64, 8, False, 0),
+    (4, 2, 64, 0, False, 0),
+    (5, 1, 80, 8, True, 64),
+]
+# What the hybrid families add to plain attention.
+REACHES = [{"window": 37, "sinks": True}, {"window": 1}, {"chunk": 32}, {"chunk": 20}, {"sinks": True}]
 
 
 def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
-    """`sequences` holds (new tokens, context length). Returns the layout, cache, queries and expected output.
+    """`sequences` holds (new tokens, context length). Returns layout, cache, queries, sinks and expected output.
 
-    The expected output is torch's own attention over the unpaged keys, in float64.
+    The expected output is torch's own attention over the unpaged keys, in float64. Pages that a window or chunk has
+    left behind hold NaN too.
     """
     torch.manual_seed(seed)
     counts = [-(-context // page_size) for _, context in sequences]
     pages = torch.randperm(sum(counts) + 3)
     size = (len(pages) * page_size, shape.kv_heads, shape.head_dim)
     keys, values = (torch.full(size, torch.nan, dtype=shape.dtype) for _ in range(2))
+    sinks = torch.randn(shape.heads) + 2 if shape.sinks else None
+    value_dim = shape.latent or shape.head_dim
     page_starts = np.cumsum([0, *counts[:-1]])
     queries, expected, slots = [], [], []
     for (new, context), first_page in zip(sequences, page_starts, strict=True):
         q = torch.randn(new, shape.heads, shape.head_dim).to(shape.dtype)
         queries.append(q)
         if not context:
-            expected.append(torch.zeros_like(q).double())
+            expected.append(torch.zeros(new, shape.heads, value_dim).double())
             slots.append(torch.tensor([-1]))
             continue
         positions = torch.arange(context)
         where = pages[first_page + positions // page_size] * page_size + positions % page_size
         k, v = torch.randn(2, context, shape.kv_heads, shape.head_dim).to(shape.dtype)
-        keys[where], values[where] = k, v
+        v = k[..., -value_dim:] if shape.latent else v
         slots.append(where[-new:])
-        visible = positions <= positions[-new:, None]
-        q, k, v = (each.double().transpose(0, 1) for each in (q, k, v))
-        expected.append(functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1))
+        own = positions[-new:, None]
+        visible = (positions <= own) & (own - positions < (shape.window or context))
+        visible &= positions // (shape.chunk or context) == own // (shape.chunk or context)
+        needed = visible.any(0)
+        keys[where[needed]], values[where[needed], :, :value_dim] = k[needed], v[needed]
+        # A sink is a key and value of zeros, whose score comes from the mask.
+        bias = torch.where(visible, 0.0, -torch.inf).double().expand(shape.heads, -1, -1)
+        sink = (sinks if shape.sinks else torch.full([shape.heads], -torch.inf))[:, None, None].expand(-1, new, 1)
+        q, k, v = (
+            each.double().transpose(0, 1) for each in (q, *(functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v)))
+        )
+        mask = torch.cat([bias, sink], -1)
+        expected.append(functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1))
 
     def ints(values):
         return torch.as_tensor(values).int().to(device)
@@ -50,13 +74,29 @@ def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
         slots=ints(torch.cat(slots)),
         host_query_lens=query_lens,
         max_context=max(context for _, context in sequences),
+        window=shape.window,
+        chunk=shape.chunk,
     )
-    cache = LayerCache(*(each.unflatten(0, (-1, page_size)).to(device) for each in (keys, values)))
-    return layout, cache, torch.cat(queries).to(device), torch.cat(expected)
+    keys, values = (each.unflatten(0, (-1, page_size)).to(device) for each in (keys, values))
+    cache = LayerCache(keys, keys[..., -value_dim:] if shape.latent else values)
+    return layout, cache, torch.cat(queries).to(device), sinks.to(device) if shape.sinks else None, torch.cat(expected)
 
 
-def assert_attention_close(out, expected):
-    """Within two steps of the output's own precision, at the size of the values averaged."""
+def rope_case(heads, kv_heads, dim, pairs, interleaved, latent, dtype, device="cpu"):
+    """The arguments of rope_and_cache, and a way to make caches with a spare page where slot -1 would land."""
+    angles = torch.randn(5, pairs, device=device) * 9
+    qkv = torch.randn(5, (heads + (1 if latent else 2) * kv_heads) * dim, device=device)
+    slots = torch.tensor([7, -1, 0, 47, 16], device=device).int()
+
+    def new_cache():
+        memory = torch.full((2, 4, 16, kv_heads, dim), 5.0, dtype=dtype, device=device)
+        return memory, LayerCache(memory[0, 1:], memory[0, 1:, ..., -latent:] if latent else memory[1, 1:])
+
+    return qkv, Rotation(angles.cos(), angles.sin(), interleaved), slots, new_cache
+
+
+def assert_rounds_to(out, expected):
+    """Within two steps of the output's own precision, at the size of the values summed."""
     tolerance = max(2 * torch.finfo(out.dtype).eps, 1e-5)
     torch.testing.assert_close(out.cpu().double(), expected, atol=tolerance, rtol=tolerance)
     assert (out.cpu().double() - expected).norm() < tolerance * expected.norm()

@@ -7,24 +7,33 @@ import torch
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
-from stagewise_router.pages import PagePool, PrefixHasher
+from stagewise_router.cache import Cache
+from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request, Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from stagewise_stage.cache import Groups
+from stagewise_stage.loading import read_config
 from stagewise_stage.runner import Runner
 
-PAGES, STEP_TOKENS, SEQUENCES = 96, 48, 12
+PAGES, STEP_TOKENS = 96, 48
 
 
-def load(folder, start, end, dtype="float32", device="cpu", **options):
+def _groups(folder):
+    return Groups(read_config(pb.ModelSource(name=str(folder))).layer_shapes(torch.float32)).rules
+
+
+def load(folder, start, end, dtype="float32", device="cpu", sequences=4, **options):
     request = pb.LoadRequest(
         model=pb.ModelSource(name=str(folder)),
         dtype=dtype,
         layers=pb.LayerRange(start=start, end=end),
-        limits=pb.StepLimits(tokens=STEP_TOKENS, sequences=SEQUENCES, context=512),
+        limits=pb.StepLimits(tokens=STEP_TOKENS, sequences=sequences, context=512),
         **options,
     )
     runner = Runner(request, torch.device(device), threads=2)
-    runner.allocate(pb.AllocateRequest(page_size=max(16, runner.loaded.page_multiple), pages=[PAGES]))
+    runner.allocate(
+        pb.AllocateRequest(page_size=max(16, runner.loaded.page_multiple), pages=[PAGES] * len(_groups(folder)))
+    )
     return runner
 
 
@@ -32,13 +41,15 @@ def generate(folder, cuts, prompts, max_tokens=4, **options):
     """Greedy completions, shaped like the API's, from stages that meet at `cuts`."""
     runners = [load(folder, start, end, **options) for start, end in itertools.pairwise(cuts)]
     page_size = max(16, runners[0].loaded.page_multiple)
-    limits = SchedulerLimits(stages=1, lanes=1, tokens=STEP_TOKENS, sequences=SEQUENCES)
-    scheduler = Scheduler(limits, PagePool(PAGES), PrefixHasher([], page_size))
+    limits = SchedulerLimits(stages=1, lanes=1, tokens=STEP_TOKENS, sequences=len(prompts))
+    groups = _groups(folder)
+    cache = Cache(groups, [PAGES] * len(groups), PrefixHasher([], page_size), limits.tokens_in_flight)
+    scheduler = Scheduler(limits, cache)
     tokens = {Request(prompt, Sampling(max_tokens + i % 3, top_logprobs=3)): [] for i, prompt in enumerate(prompts)}
     for request in tokens:
         scheduler.add(request)
     while step := scheduler.schedule():
-        sampled = wire.Sampled(_pass_through(runners, wire.encode(step, 1, page_size)))
+        sampled = wire.Sampled(_pass_through(runners, wire.encode(step, 1, cache.groups)))
         for row, request in scheduler.complete(sampled.token_ids):
             tokens[request].append(sampled.token(row, request))
     return [{"choices": [{"logprobs": _logprobs(each)}]} for each in tokens.values()]

@@ -23,6 +23,10 @@ def wait_for(condition, seconds=30):
     return value
 
 
+def cached_tokens(completion):
+    return completion["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -117,7 +121,11 @@ class Server(Process):
     def wait_until_idle(self):
         def idle():
             status = self.status()
-            return not (status["cache"]["held"] or status["steps_in_flight"] or any(status["requests"].values()))
+            return not (
+                any(group["held"] for group in status["cache_groups"])
+                or status["steps_in_flight"]
+                or any(status["requests"].values())
+            )
 
         wait_for(idle)
 

@@ -1,7 +1,10 @@
-"""The independent answer: transformers, in float32, on the whole sequence at once."""
+"""The independent answer: transformers or mlx-lm, in float32, on the whole sequence at once."""
 
+import json
 import random
 
+import numpy as np
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -40,3 +43,18 @@ class Reference:
 
     def check(self, prompt, completion):
         assert self.errors(prompt, completion).max() < TOLERANCE
+
+
+class MlxReference(Reference):
+    def __init__(self, folder):
+        self.mlx = pytest.importorskip("mlx.core")
+        self.mlx.disable_compile()  # Or it calls a C++ compiler at run time.
+        self.model, _ = pytest.importorskip("mlx_lm.utils").load_model(folder)
+
+    def logprobs(self, tokens):
+        return torch.from_numpy(np.array(self.model(self.mlx.array([tokens]))[0])).log_softmax(-1)
+
+
+def reference_for(folder):
+    is_k3 = json.loads((folder / "config.json").read_text())["model_type"] == "kimi_k3"
+    return MlxReference(folder) if is_k3 else Reference(folder)

@@ -1,4 +1,4 @@
-"""Tiny random Llama checkpoints, made offline by transformers itself."""
+"""Tiny random checkpoints in their published layouts, made offline by transformers itself."""
 
 import copy
 import json
@@ -8,16 +8,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from support.families import FAMILIES, K3_ONLY, kda
+
 VOCAB = 330
 BOS, EOS, END_OF_TURN = 0, 1, 2
-# Short enough for a test prompt to cross.
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 CONFIG = {
     "model_type": "llama",
     "vocab_size": VOCAB,
@@ -30,8 +24,9 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 2048,
     "rope_theta": 50000.0,
-    "rope_scaling": LLAMA3_ROPE,
     "tie_word_embeddings": False,
+    "pad_token_id": None,
+    "hidden_act": "silu",
     "bos_token_id": BOS,
     "eos_token_id": EOS,
     "torch_dtype": "float32",
@@ -61,21 +56,82 @@ def save_tokenizer(folder):
     wrapped.save_pretrained(folder)
 
 
-def build(folder, seed=0, stored=torch.float32, shard_size="1GB", **changes):
+@torch.no_grad()
+def _randomise(model):
     """No tensor keeps a neutral value, so that dropping or swapping any one shows in the logits."""
+    kind = model.config.model_type
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.uniform_(-1.0, 0.5)
+        elif name.endswith("dt_bias"):
+            tensor.uniform_(-6.0, -1.0)  # Slow decay, so that old tokens stay in the state.
+        elif name.endswith("sinks"):
+            tensor.normal_(3.0, 1.0)
+        elif name.endswith("bias"):
+            tensor.normal_(0.0, 0.2)
+        elif tensor.ndim == 1:  # Norm weights, centred on one or zero as the family defines.
+            tensor.add_(0.2 * torch.randn_like(tensor))
+        else:
+            gain = 3.0 if "lm_head" in name or "embed" in name else 0.4 if "down" in name or "o_proj" in name else 1.0
+            if kind == "gpt_oss" and ".experts." in name:
+                gain = 3.0 if "gate_up" in name else 0.1  # Reaches the activation's clamp.
+            inputs_first = ".experts." in name and kind in ("gpt_oss", "llama4_text")
+            tensor.normal_(0.0, gain / tensor.shape[-2 if inputs_first else -1] ** 0.5)
+
+
+def _add_k3(tensors, config):
+    def matrix(rows, columns):
+        return torch.randn(rows, columns) / columns**0.5
+
+    hidden, latent, inner = (config[f"{x}_size"] for x in ("hidden", "routed_expert_hidden", "moe_intermediate"))
+    mixers = ["model.output_attn_res"]
+    for name, tensor in list(tensors.items()):
+        stem = name.rsplit(".", 2)[0]
+        if ".g_a_proj." in name or ".g_b_proj." in name:
+            del tensors[name]
+        elif name.endswith("A_log"):  # Published flat, and padded to the head size.
+            tensors[name] = torch.cat(
+                [tensor.flatten(), torch.zeros(config["linear_attn_config"]["head_dim"] - tensor.numel())]
+            )
+        elif name.endswith("o_proj.weight"):
+            tensors[f"{stem}.g_proj.weight"] = matrix(tensor.shape[1], hidden)
+        elif name.endswith("input_layernorm.weight"):
+            mixers += [f"{stem}.self_attention_res", f"{stem}.mlp_res"]
+        elif name.endswith("gate.weight"):
+            tensors[f"{stem}.routed_expert_down_proj.weight"] = matrix(latent, hidden)
+            tensors[f"{stem}.routed_expert_norm.weight"] = 1 + 0.2 * torch.randn(latent)
+            tensors[f"{stem}.routed_expert_up_proj.weight"] = 0.2 * matrix(hidden, latent)
+        elif ".experts." in name:
+            tensors[name] = matrix(latent, inner) if ".w2." in name else matrix(inner, latent)
+    for mixer in mixers:
+        tensors[f"{mixer}_norm.weight"] = 1 + 0.2 * torch.randn(hidden)
+        tensors[f"{mixer}_proj.weight"] = matrix(1, hidden)
+
+
+def _rename(folder, new_name):
+    edit_tensors(folder, lambda tensors: tensors.update({new_name(name): tensors.pop(name) for name in list(tensors)}))
+
+
+def build(folder, seed=0, stored=torch.float32, shard_size="1GB", family="llama", **changes):
     torch.manual_seed(seed)
-    config = CONFIG | {"torch_dtype": str(stored).removeprefix("torch.")} | changes
+    config = CONFIG | {"model_type": family, "torch_dtype": str(stored).removeprefix("torch.")}
+    config |= FAMILIES[family] | changes
+    if config["head_dim"] is None:
+        del config["head_dim"]
+    if config["model_type"] == "kimi_linear":
+        config["linear_attn_config"] = kda(config["num_hidden_layers"])
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
-    with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            if tensor.ndim == 1:
-                tensor.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
-            else:
-                gain = (
-                    3.0 if "lm_head" in name or "embed" in name else 0.4 if "down" in name or "o_proj" in name else 1.0
-                )
-                tensor.normal_(0.0, gain / tensor.shape[1] ** 0.5)
+    _randomise(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    if config["model_type"] == "kimi_linear":  # transformers files the dense layer under the experts' name.
+        _rename(folder, lambda name: name.replace("layers.0.block_sparse_moe.", "layers.0.mlp."))
+    if family == "kimi_k3":
+        config |= K3_ONLY
+        config["linear_attn_config"] |= {"gate_lower_bound": -5.0, "use_full_rank_gate": True}
+        edit_tensors(folder, lambda tensors: _add_k3(tensors, config))
+    if family in ("llama4", "kimi_k3"):  # Published inside a multimodal model.
+        _rename(folder, lambda name: f"language_model.{name}")
+        config = {"model_type": family, "text_config": config}
     (folder / "config.json").write_text(json.dumps(config))  # In the spelling that authors publish.
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END_OF_TURN]}))
     save_tokenizer(folder)

@@ -15,7 +15,9 @@ def matmul(
 def add_rms_norm(
     context: _Context, out: int, x: int, residual: int, weight: int, rows: int, width: int, eps: float, /
 ) -> None: ...
-def silu_mul(context: _Context, out: int, gate_up: int, rows: int, width: int, /) -> None: ...
+def gate(
+    context: _Context, out: int, gate_up: int, rows: int, width: int, kind: int, a: float, b: float, /
+) -> None: ...
 def rope_and_cache(
     context: _Context,
     out: int,
@@ -30,6 +32,8 @@ def rope_and_cache(
     heads: int,
     kv_heads: int,
     dim: int,
+    pairs: int,
+    interleaved: int,
     /,
 ) -> None: ...
 def attention(
@@ -42,12 +46,16 @@ def attention(
     context_lens: int,
     page_starts: int,
     pages: int,
+    sinks: int,
     type: int,
     sequences: int,
     heads: int,
     kv_heads: int,
     dim: int,
+    value_dim: int,
     page_size: int,
+    window: int,
+    chunk: int,
     scale: float,
     /,
 ) -> None: ...

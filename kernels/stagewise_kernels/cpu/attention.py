@@ -16,20 +16,24 @@ class CpuAttention(AttentionBackend):
         self._context = ops.context
 
     def refusal(self, shape: AttentionShape) -> str | None:
-        return f"its head size, {shape.head_dim}, is not a multiple of 8" if shape.head_dim % 8 else None
+        if shape.head_dim % 8 or shape.latent % 8:
+            return f"its head size, {shape.head_dim}, is not made of multiples of 8"
+        return None
 
     def prepare(self, layout: PagedLayout) -> Attend:
         tables = layout.query_starts, layout.context_lens, layout.page_starts, layout.pages
         query_starts, context_lens, page_starts, pages = (address(table, torch.int32) for table in tables)
 
-        def attend(queries: Tensor, cache: LayerCache, scale: float) -> Tensor:
-            out = torch.empty_like(queries)
+        def attend(queries: Tensor, cache: LayerCache, scale: float, sinks: Tensor | None) -> Tensor:
             _, page_size, kv_heads, dim = cache.keys.shape
-            dtype = cache.keys.dtype
+            rows, heads, _ = queries.shape
+            dtype, value_dim = cache.keys.dtype, cache.values.shape[3]
+            out = queries.new_empty((rows, heads, value_dim))
             _native.attention(
-                self._context, out.data_ptr(), address(queries), address(cache.keys, dtype),
-                address(cache.values, dtype), query_starts, context_lens, page_starts, pages,
-                TYPE_CODES[dtype], len(layout.host_query_lens), queries.shape[1], kv_heads, dim, page_size, scale,
+                self._context, out.data_ptr(), address(queries), address(cache.keys, dtype), cache.values.data_ptr(),
+                query_starts, context_lens, page_starts, pages, 0 if sinks is None else address(sinks),
+                TYPE_CODES[dtype], len(layout.host_query_lens), heads, kv_heads, dim, value_dim, page_size,
+                layout.window, layout.chunk, scale,
             )  # fmt: skip
             return out
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from stagewise_kernels.cpu import _native
-from stagewise_kernels.layout import LayerCache
+from stagewise_kernels.layout import Gating, LayerCache, Rotation
 from stagewise_kernels.reference import Matrix, Ops
 
 TYPE_CODES: Final = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_GATING_CODES: Final = {"silu": 0, "clamped": 1, "situ": 2}
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -80,20 +81,21 @@ class CpuOps(Ops):
         _native.add_rms_norm(self.context, out.data_ptr(), address(x), total, address(weight), rows, width, eps)
         return out, x if residual is None else residual
 
-    def rope_and_cache(self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: LayerCache) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rotation: Rotation, slots: Tensor, cache: LayerCache) -> Tensor:
         _, _, kv_heads, dim = cache.keys.shape
         rows, width = qkv.shape
-        heads = width // dim - 2 * kv_heads
+        heads = width // dim - (1 if cache.is_latent else 2) * kv_heads
         out = qkv.new_empty((rows, heads, dim))
         _native.rope_and_cache(
-            self.context, out.data_ptr(), address(qkv), address(cos), address(sin), address(slots, torch.int32),
-            address(cache.keys, self.dtype), address(cache.values, self.dtype),
-            TYPE_CODES[self.dtype], rows, heads, kv_heads, dim,
+            self.context, out.data_ptr(), address(qkv), address(rotation.cos), address(rotation.sin),
+            address(slots, torch.int32), address(cache.keys, self.dtype),
+            0 if cache.is_latent else address(cache.values, self.dtype),
+            TYPE_CODES[self.dtype], rows, heads, kv_heads, dim, rotation.cos.shape[1], rotation.interleaved,
         )  # fmt: skip
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gating: Gating) -> Tensor:
         rows, width = gate_up.shape
-        out = gate_up.new_empty((rows, width // 2))
-        _native.silu_mul(self.context, out.data_ptr(), address(gate_up), rows, width // 2)
+        out, kind = gate_up.new_empty((rows, width // 2)), _GATING_CODES[gating.kind]
+        _native.gate(self.context, out.data_ptr(), address(gate_up), rows, width // 2, kind, gating.a, gating.b)
         return out

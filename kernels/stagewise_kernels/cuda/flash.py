@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from stagewise_kernels.attention import Attend, AttentionBackend, context_slots
+from stagewise_kernels.attention import Attend, AttentionBackend, visible_slots
 from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout
 
 _log = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class _Flash(AttentionBackend):
     name = "flash_attn"
 
     def refusal(self, shape: AttentionShape) -> str | None:
+        if shape.window or shape.chunk or shape.sinks or shape.latent:
+            return "it has a window, a chunk, sinks or a latent cache"
         if shape.dtype.itemsize != 2:
             return "it needs --dtype bfloat16 or float16"
         if shape.head_dim % 8 or shape.head_dim > 256:
@@ -63,7 +65,7 @@ class PackageFlash(_Flash):
             _starts(layout.context_lens),
             int(layout.host_query_lens.max()),
         )
-        return lambda queries, cache, scale: self._call(
+        return lambda queries, cache, scale, sinks: self._call(
             queries,
             cache.keys,
             cache.values,
@@ -87,7 +89,7 @@ class TorchFlash(_Flash):
             int(layout.host_query_lens.max()),
         )
 
-        def attend(queries: Tensor, cache: LayerCache, scale: float) -> Tensor:
+        def attend(queries: Tensor, cache: LayerCache, scale: float, sinks: Tensor | None) -> Tensor:
             out = varlen.varlen_attn(
                 queries, cache.keys, cache.values, layout.query_starts, key_starts, longest, layout.max_context,
                 scale=scale, window_size=(-1, 0), enable_gqa=True, seqused_k=layout.context_lens, block_table=table,
@@ -101,7 +103,7 @@ class GatheredFlash(_Flash):
     """For a torch whose FlashAttention takes no page table. It copies out the contexts, a few at a time."""
 
     def prepare(self, layout: PagedLayout) -> Attend:
-        slots, rows = context_slots(layout), [0, *layout.host_query_lens.cumsum().tolist()]
+        slots, rows = visible_slots(layout), [0, *layout.host_query_lens.cumsum().tolist()]
         ends = list(itertools.accumulate(len(each) for each in slots))
         calls = []
         for _, members in itertools.groupby(range(len(slots)), lambda i: ends[i] // _GATHERED_TOKENS):
@@ -115,7 +117,7 @@ class GatheredFlash(_Flash):
             )
             calls.append((slice(rows[first], rows[end]), torch.cat(slots[first:end]), arguments))
 
-        def attend(queries: Tensor, cache: LayerCache, scale: float) -> Tensor:
+        def attend(queries: Tensor, cache: LayerCache, scale: float, sinks: Tensor | None) -> Tensor:
             keys, values = cache.keys.flatten(0, 1), cache.values.flatten(0, 1)
             flash = torch.ops.aten._flash_attention_forward  # This torch's public wrapper has no grouped queries.
             return torch.cat([

@@ -9,16 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from stagewise_kernels.cuda import sampling
-from stagewise_kernels.layout import LayerCache, SamplingRows
-from stagewise_kernels.reference import Ops
+from stagewise_kernels.cuda.experts import GroupedMatrices
+from stagewise_kernels.cuda.launch import power_of_two
+from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
+from stagewise_kernels.reference import MatrixStack, Ops
 
-_HEADS_PER_PROGRAM = 8
 _COLUMNS_PER_PROGRAM = 1024
-
-
-def power_of_two(size: int) -> int:
-    """The least that is no smaller. Triton's own helper costs microseconds on every launch."""
-    return 1 << (size - 1).bit_length()
 
 
 @triton.jit
@@ -43,42 +39,62 @@ def _add_rms_norm(
 def _rope_and_cache(
     out: tl.tensor, qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
     keys: tl.tensor, values: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, ALL_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # Queries, then keys, then values.
     channel = tl.arange(0, BLOCK_D)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (channel < HALF)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + channel
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    c = tl.load(cos + row * HALF + channel, channel < HALF, 0.0)
-    s = tl.load(sin + row * HALF + channel, channel < HALF, 0.0)
+    inside = (head < ALL_HEADS) & (channel < DIM)
+    source = qkv + (row * ALL_HEADS + head) * DIM
+    x = tl.load(source + channel, inside, 0.0).to(tl.float32)
+    turned = x
+    if PAIRS > 0:
+        if INTERLEAVED:
+            pair, is_low, partner = channel // 2, channel % 2 == 0, channel ^ 1
+        else:
+            pair, is_low, partner = channel % PAIRS, channel < PAIRS, (channel + PAIRS) % (2 * PAIRS)
+        turns = channel < 2 * PAIRS
+        other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
+        c = tl.load(cos + row * PAIRS + pair, turns, 1.0)
+        s = tl.load(sin + row * PAIRS + pair, turns, 0.0)
+        turned = x * c + other * tl.where(is_low, -s, s)
+
+    tl.store(out + (row * HEADS + head) * DIM + channel, turned, inside & (head < HEADS))
     slot = tl.load(slots + row).to(tl.int64)
-    turned_low, turned_high = low * c - high * s, high * c + low * s
-
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    _store_halves(out + (row * HEADS + head) * 2 * HALF + channel, turned_low, turned_high, inside & is_query, HALF)
     cached = inside & (head >= HEADS) & (slot >= 0)
-    at = (slot * KV_HEADS + head - HEADS) * 2 * HALF + channel
-    _store_halves(keys + at, turned_low, turned_high, cached & (head < HEADS + KV_HEADS), HALF)
-    _store_halves(values + at - KV_HEADS * 2 * HALF, low, high, cached & is_value, HALF)
+    at = (slot * KV_HEADS + head - HEADS) * DIM + channel
+    tl.store(keys + at, turned, cached & (head < HEADS + KV_HEADS))
+    tl.store(values + at - KV_HEADS * DIM, x, cached & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
-def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
-    tl.store(to, low, mask)
-    tl.store(to + HALF, high, mask)
+def _soft_limit(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """limit * tanh(x / limit). Near 0 the sigmoid form would cancel, so a series takes over."""
+    y = x / limit
+    square = y * y
+    series = y * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return limit * tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * y) - 1)
 
 
 @triton.jit
-def _silu_mul(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(
+    out: tl.tensor, gate_up: tl.tensor, a: tl.tensor, b: tl.tensor,
+    KIND: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    if KIND == "clamped":
+        gate = tl.where(gate > b, b, gate)  # Unlike minimum, this lets NaN through.
+        up = tl.where(up > b, b, tl.where(up < -b, -b, up)) + 1
+    if KIND == "situ":
+        result = _soft_limit(gate, a) * tl.sigmoid(gate) * _soft_limit(up, b)
+    else:
+        result = gate * tl.sigmoid(a * gate) * up
+    tl.store(out + row * WIDTH + columns, result, inside)
 
 
 class TritonOps(Ops):
@@ -94,22 +110,26 @@ class TritonOps(Ops):
         _add_rms_norm[rows,](out, x, total, weight, eps, width, block, residual is not None, num_warps=warps)
         return out, total
 
-    def rope_and_cache(self, qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: LayerCache) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rotation: Rotation, slots: Tensor, cache: LayerCache) -> Tensor:
         _, _, kv_heads, dim = cache.keys.shape
-        rows, width = qkv.shape
-        heads = width // dim - 2 * kv_heads
-        out = qkv.new_empty((rows, heads, dim))
-        _rope_and_cache[rows, -(-(width // dim) // _HEADS_PER_PROGRAM)](
-            out, qkv, cos, sin, slots, cache.keys, cache.values,
-            heads, kv_heads, dim // 2, _HEADS_PER_PROGRAM, power_of_two(dim // 2), num_warps=2,
+        rows, all_heads = qkv.shape[0], qkv.shape[1] // dim
+        heads = all_heads - (1 if cache.is_latent else 2) * kv_heads
+        out, block = qkv.new_empty((rows, heads, dim)), power_of_two(dim)
+        heads_per_program = max(1, _COLUMNS_PER_PROGRAM // block)
+        _rope_and_cache[rows, -(-all_heads // heads_per_program)](
+            out, qkv, rotation.cos, rotation.sin, slots, cache.keys, cache.values,
+            heads, kv_heads, all_heads, dim, rotation.cos.shape[1], rotation.interleaved, heads_per_program, block,
         )  # fmt: skip
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gating: Gating) -> Tensor:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-        out = gate_up.new_empty((rows, width))
-        _silu_mul[rows, -(-width // _COLUMNS_PER_PROGRAM)](out, gate_up, width, _COLUMNS_PER_PROGRAM)
+        out, block = gate_up.new_empty((rows, width)), _COLUMNS_PER_PROGRAM
+        _gate[rows, -(-width // block)](out, gate_up, gating.a, gating.b, gating.kind, width, block)
         return out
+
+    def matrix_stack(self, count: int, outputs: int, inputs: int, stored: torch.dtype) -> MatrixStack:
+        return GroupedMatrices(torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device))
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
         count, vocab = logits.shape

@@ -104,26 +104,36 @@ class ModelDescription(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
-    __slots__ = ("kind",)
+    __slots__ = ("kind", "span")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[CacheGroup.Kind]
         KIND_FULL: _ClassVar[CacheGroup.Kind]
+        KIND_WINDOW: _ClassVar[CacheGroup.Kind]
+        KIND_CHUNK: _ClassVar[CacheGroup.Kind]
+        KIND_RECURRENT: _ClassVar[CacheGroup.Kind]
     KIND_UNSPECIFIED: CacheGroup.Kind
     KIND_FULL: CacheGroup.Kind
+    KIND_WINDOW: CacheGroup.Kind
+    KIND_CHUNK: CacheGroup.Kind
+    KIND_RECURRENT: CacheGroup.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     kind: CacheGroup.Kind
-    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ...) -> None: ...
+    span: int
+    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., span: _Optional[int] = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token")
+    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token", "state_bytes")
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     weight_bytes: int
     group: int
     cache_bytes_per_token: int
-    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ...) -> None: ...
+    state_bytes: int
+    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("address",)
@@ -160,7 +170,7 @@ class LoadRequest(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., random_weights: bool = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs")
+    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +185,7 @@ class LoadReply(_message.Message):
     WORKING_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     layers: LayerRange
     backends: _containers.ScalarMap[int, str]
     page_multiple: int
@@ -182,15 +193,18 @@ class LoadReply(_message.Message):
     working_bytes: int
     kernels: str
     graphs: bool
-    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ...) -> None: ...
+    load_id: str
+    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
-    __slots__ = ("page_size", "pages")
+    __slots__ = ("page_size", "pages", "load_id")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, page_size: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    load_id: str
+    def __init__(self, page_size: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., load_id: _Optional[str] = ...) -> None: ...
 
 class AllocateReply(_message.Message):
     __slots__ = ("fingerprint",)
@@ -199,12 +213,14 @@ class AllocateReply(_message.Message):
     def __init__(self, fingerprint: _Optional[bytes] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("epoch", "next_address")
+    __slots__ = ("epoch", "next_address", "load_id")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ID_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     next_address: str
-    def __init__(self, epoch: _Optional[int] = ..., next_address: _Optional[str] = ...) -> None: ...
+    load_id: str
+    def __init__(self, epoch: _Optional[int] = ..., next_address: _Optional[str] = ..., load_id: _Optional[str] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("ready", "result")
@@ -253,12 +269,14 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ...) -> None: ...
 
 class PageTable(_message.Message):
-    __slots__ = ("counts", "pages")
+    __slots__ = ("counts", "pages", "copies")
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     counts: bytes
     pages: bytes
-    def __init__(self, counts: _Optional[bytes] = ..., pages: _Optional[bytes] = ...) -> None: ...
+    copies: bytes
+    def __init__(self, counts: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., copies: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("rows", "temperatures", "top_ps", "top_ks", "seeds", "top_logprobs")

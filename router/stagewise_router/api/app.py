@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from stagewise_proto import VERSION
 from stagewise_router.api.errors import ApiError, translate
 from stagewise_router.api.formats import ChatFormat, CompletionFormat, Json
-from stagewise_router.api.generation import Generation
+from stagewise_router.api.generation import Generation, check_text
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
 from stagewise_router.engine import Unavailable
@@ -34,9 +34,13 @@ async def _read(request: Request, schema: type[_Body], model: str) -> _Body:
     except ClientDisconnect as error:
         raise ApiError("The body was cut short.") from error
     body = schema.parse(bytes(data))
-    if body.model and body.model != model:
-        raise ApiError(f"The model {body.model!r} is not served here. Use {model!r}.", 404, "model", "model_not_found")
+    _check_model(body.model or model, model)
     return body
+
+
+def _check_model(asked: str, served: str) -> None:
+    if asked != served:
+        raise ApiError(f"The model {asked!r} is not served here. Use {served!r}.", 404, "model", "model_not_found")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -60,6 +64,7 @@ def create_app(router: Router) -> FastAPI:
     async def completions(request: Request) -> Response:
         body, serving = await _read(request, CompletionBody, model), router.serving()
         prompt = body.prompt
+        check_text(len(prompt) if isinstance(prompt, str) else 0, serving)
         ids = await asyncio.to_thread(serving.tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
         generation = Generation(serving, body, ids, body.max_tokens, body.logprobs or 0, continues_prompt=True)
         spelling = CompletionFormat(serving.tokenizer, body.logprobs is not None, body.return_tokens_as_token_ids)
@@ -70,6 +75,7 @@ def create_app(router: Router) -> FastAPI:
         body, serving = await _read(request, ChatBody, model), router.serving()
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        check_text(sum(len(each.content) for each in body.messages), serving)
         ids = await asyncio.to_thread(serving.tokenizer.encode_chat, [each.for_template() for each in body.messages])
         max_tokens = body.max_completion_tokens or body.max_tokens
         generation = Generation(serving, body, ids, max_tokens, body.top_logprobs, continues_prompt=False)
@@ -78,8 +84,13 @@ def create_app(router: Router) -> FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> Json:
-        card = {"id": model, "object": "model", "created": created, "owned_by": "stagewise"}
-        return {"object": "list", "data": [card | {"max_model_len": router.serving().engine.pipeline.max_model_len}]}
+        return {"object": "list", "data": [await model_card(model)]}
+
+    @guarded.get("/v1/models/{name:path}")
+    async def model_card(name: str) -> Json:
+        _check_model(name, model)
+        limit = router.serving().engine.pipeline.max_model_len
+        return {"id": model, "object": "model", "created": created, "owned_by": "stagewise", "max_model_len": limit}
 
     @guarded.get("/status")
     async def status() -> Json:

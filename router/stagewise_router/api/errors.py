@@ -28,7 +28,8 @@ def translate(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException():
-            return ApiError(f"{error.detail}. The API's routes start with /v1.", error.status_code)
+            routes = "POST /v1/completions or /v1/chat/completions, or GET /v1/models, /health, /status or /metrics"
+            return ApiError(f"{error.detail}. Use {routes}.", error.status_code)
         case ChatFormatError():
             return ApiError(str(error), param="messages")
         case Unavailable():

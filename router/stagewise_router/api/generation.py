@@ -33,6 +33,13 @@ class Piece:
         )
 
 
+def check_text(characters: int, serving: Serving) -> None:
+    limit = serving.engine.pipeline.max_model_len
+    if serving.tokenizer.fewest_tokens(characters) > 4 * limit:  # Nearer the limit, the exact count is worth having.
+        message = f"The prompt has {characters} characters, but prompt and output together may have {limit} tokens."
+        raise ApiError(f"{message} Shorten it.", param="prompt", code="context_length_exceeded")
+
+
 def _check_prompt(prompt: Sequence[int], max_tokens: int | None, serving: Serving) -> None:
     limit, vocab = serving.engine.pipeline.max_model_len, serving.engine.pipeline.vocab_size
     if not prompt:
@@ -42,7 +49,7 @@ def _check_prompt(prompt: Sequence[int], max_tokens: int | None, serving: Servin
         raise ApiError(message, param="prompt", code="context_length_exceeded")
     if max_tokens and len(prompt) + max_tokens > limit:
         message = (
-            f"The prompt has {len(prompt)} tokens and max_tokens is {max_tokens}, but together they may be {limit}. "
+            f"The prompt has {len(prompt)} tokens and {max_tokens} more are asked for, but the limit is {limit}. "
             f"Shorten the prompt, or ask for {limit - len(prompt)} tokens at most."
         )
         raise ApiError(message, param="max_tokens", code="context_length_exceeded")

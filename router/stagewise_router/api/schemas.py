@@ -9,19 +9,24 @@ from stagewise_proto.limits import MAX_TOP_LOGPROBS
 from stagewise_router.api.errors import ApiError
 
 # Clients send these unasked. At these values they ask for nothing.
-_NEUTRAL: Final[dict[str, Any]] = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "store": False,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "repetition_penalty": 1,
-    "min_p": 0,
-    "logit_bias": {},
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
+_NEUTRAL: Final[dict[str, tuple[Any, ...]]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "store": (False,),
+    "metadata": ({},),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "logit_bias": ({},),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (False, True),
+    "response_format": ({"type": "text"},),
 }
 
 _TokenCount = Annotated[int, Field(ge=1)]
@@ -32,6 +37,7 @@ class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     include_usage: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class GenerationBody(BaseModel):
@@ -65,7 +71,7 @@ class GenerationBody(BaseModel):
         if not isinstance(fields, dict):
             raise ApiError("The body must be a JSON object.")
         try:
-            return cls.model_validate({k: v for k, v in fields.items() if v is not None and v != _NEUTRAL.get(k)})
+            return cls.model_validate({k: v for k, v in fields.items() if v not in (None, *_NEUTRAL.get(k, ()))})
         except ValidationError as error:
             fault = error.errors(include_input=False)[0]
             param = ".".join(map(str, fault["loc"]))
@@ -101,7 +107,9 @@ class Message(BaseModel):
         if not isinstance(content, list):
             return "" if content is None else content
         if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
-            raise ValueError('only text parts are supported, as in {"type": "text", "text": "..."}')
+            raise ValueError(
+                'images and other media are not supported; send only text parts, as in {"type": "text", "text": "..."}'
+            )
         return "\n".join(part["text"] for part in content)
 
     def for_template(self) -> dict[str, Any]:

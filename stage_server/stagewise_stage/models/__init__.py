@@ -5,23 +5,39 @@ from typing import Any, Final
 import pydantic
 
 from stagewise_proto.errors import StagewiseError, listing
+from stagewise_stage.models import deepseek, gpt_oss, kimi_k3, kimi_linear, llama, llama4, qwen, qwen3_next
 from stagewise_stage.models.base import ModelConfig
-from stagewise_stage.models.llama import LlamaConfig
 
-_FAMILIES: Final[dict[str, type[ModelConfig]]] = {"llama": LlamaConfig}
+_FAMILIES: Final[dict[str, type[ModelConfig]]] = {
+    "deepseek_v3": deepseek.DeepseekConfig,
+    "gpt_oss": gpt_oss.GptOssConfig,
+    "kimi_k3": kimi_k3.KimiK3Config,
+    "kimi_linear": kimi_linear.KimiLinearConfig,
+    "llama": llama.LlamaConfig,
+    "llama4": llama4.Llama4Config,
+    "llama4_text": llama4.Llama4TextConfig,
+    "mistral": llama.MistralConfig,
+    "qwen2": qwen.Qwen2Config,
+    "qwen3": qwen.Qwen3Config,
+    "qwen3_moe": qwen.Qwen3MoeConfig,
+    "qwen3_next": qwen3_next.Qwen3NextConfig,
+}
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
+    # The outer type decides: Kimi K3's text config claims to be Kimi Linear.
     family = _FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise StagewiseError(
             f"The architecture {raw.get('model_type')!r} (model_type in config.json) is not supported. "
-            f"Supported: {listing(_FAMILIES)}."
+            f"Supported: {listing(_FAMILIES, len(_FAMILIES))}."
         )
-    if raw.get("quantization_config"):
+    levels = raw, raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
+    fields = {key: value for level in levels for key, value in level.items() if value is not None}
+    if fields.get("quantization_config"):
         raise StagewiseError("Quantized checkpoints are not supported. Use the model's 16-bit checkpoint.")
     try:
-        return family.model_validate({key: value for key, value in raw.items() if value is not None})
+        return family.model_validate(fields)
     except pydantic.ValidationError as error:
         faults = (
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}, got {fault['input']!r}"

@@ -1,27 +1,42 @@
 """What a model family provides, and what it is given for each step."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import torch
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from stagewise_kernels.attention import Attend
-from stagewise_kernels.layout import AttentionShape, LayerCache
+from stagewise_kernels.layout import AttentionShape, LayerCache, RecurrentShape, StateCache
+from stagewise_kernels.recurrent import Recur
 from stagewise_stage.weights import Weights
 
 Activations = dict[str, Tensor]  # Each has one row per token.
+LayerShape = AttentionShape | RecurrentShape
+
+# Vision towers, Qwen's prediction layers, and a table that old checkpoints store although it is derived.
+_UNUSED = re.compile(r"(vision_model|vision_tower|multi_modal_projector|mm_projector|mtp)\.|.*\.rotary_emb\.inv_freq$")
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The mappings are by layer, for this stage's layers alone."""
+
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
-    caches: Mapping[int, LayerCache]  # By layer, for this stage's layers alone.
-    attend: Mapping[int, Attend]  # Likewise.
+    slots: Mapping[int, Tensor]
+    caches: Mapping[int, LayerCache]
+    attend: Mapping[int, Attend]
+    states: Mapping[int, StateCache]
+    recurrence: Recur | None
+
+    def recur(self, layer: int, qkv: Tensor, conv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        assert self.recurrence, "a stage with a recurrent layer prepares its backend"
+        return self.recurrence(qkv, conv, log_decay, beta, self.states[layer])
 
 
 class Model(ABC):
@@ -38,28 +53,53 @@ class Model(ABC):
 
 class ModelConfig(BaseModel, ABC):
     model_config = ConfigDict(frozen=True, extra="ignore")
+    prefix: ClassVar[str] = ""  # Of the text model's tensors, where it is published inside a multimodal one.
 
     vocab_size: PositiveInt
     num_hidden_layers: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
+    num_nextn_predict_layers: NonNegativeInt = 0
+    max_position_embeddings: PositiveInt = Field(
+        2048, validation_alias=AliasChoices("max_position_embeddings", "model_max_length")
+    )
     tie_word_embeddings: bool = False
     dtype: str = Field("float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        try:
+            shapes = self.layer_shapes(torch.float32)
+        except IndexError:
+            raise ValueError("a list with an entry for each layer is shorter than num_hidden_layers") from None
+        for shape in shapes:
+            if isinstance(shape, RecurrentShape) and shape.heads % shape.key_heads:
+                raise ValueError("the number of linear key heads must divide the number of value heads")
+            if isinstance(shape, AttentionShape) and (shape.heads % shape.kv_heads or shape.head_dim % 2):
+                raise ValueError("num_key_value_heads must divide num_attention_heads, and the head size must be even")
+        return self
 
     @property
     def max_positions(self) -> int:
         return self.max_position_embeddings
+
+    @property
+    def head_name(self) -> str:
+        return f"{self.prefix}lm_head.weight"
+
+    def layer_shapes(self, dtype: torch.dtype) -> list[LayerShape]:
+        return [self.layer_shape(layer, dtype) for layer in range(self.num_hidden_layers)]
+
+    def skips(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor although no stage needs it."""
+        predicting = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+        return bool(_UNUSED.match(name)) or any(name.startswith(f"{self.prefix}model.layers.{i}.") for i in predicting)
 
     @abstractmethod
     def build(self, layers: range, weights: Weights) -> Model:
         """A range from 0 includes the embedding, and a range to the last layer the output head. It may be empty."""
 
     @abstractmethod
-    def attention(self, layer: int, dtype: torch.dtype) -> AttentionShape: ...
+    def layer_shape(self, layer: int, dtype: torch.dtype) -> LayerShape: ...
 
     @abstractmethod
     def activations(self, layer: int) -> dict[str, int]:
         """The name and width of each tensor that enters a stage starting at `layer`."""
-
-    @abstractmethod
-    def skipped_tensors(self) -> set[str]:
-        """Tensors that a checkpoint may hold although no stage needs them."""

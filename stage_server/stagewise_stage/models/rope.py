@@ -4,8 +4,10 @@ import math
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
+
+from stagewise_kernels.layout import Rotation
 
 
 class RopeConfig(BaseModel):
@@ -13,7 +15,7 @@ class RopeConfig(BaseModel):
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt
     low_freq_factor: PositiveFloat | None = None
@@ -40,8 +42,6 @@ class RopeConfig(BaseModel):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.partial_rotary_factor != 1:
-            raise ValueError("partial_rotary_factor must be 1")
         if self.rope_type != "default" and self.factor is None:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
         if self.rope_type == "llama3" and not (self.low_freq_factor and self.high_freq_factor):
@@ -85,10 +85,10 @@ def _ramp(x: Tensor, low: float, high: float) -> Tensor:
 
 
 class Rope:
-    def __init__(self, config: RopeConfig, dim: int, device: torch.device) -> None:
-        self._frequencies = config.frequencies(dim).to(device)
-        self._amplitude = config.amplitude
+    def __init__(self, config: RopeConfig, head_size: int, device: torch.device, interleaved: bool = False) -> None:
+        self._frequencies = config.frequencies(int(head_size * config.partial_rotary_factor) // 2 * 2).to(device)
+        self._amplitude, self._interleaved = config.amplitude, interleaved
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
-        return angles.cos().mul_(self._amplitude), angles.sin_().mul_(self._amplitude)
+        return Rotation(angles.cos().mul_(self._amplitude), angles.sin_().mul_(self._amplitude), self._interleaved)

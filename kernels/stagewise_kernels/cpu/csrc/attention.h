@@ -1,7 +1,7 @@
 /* Causal attention over a paged cache, with a running softmax over blocks of keys.
  *
  * A task serves one KV head of one sequence. Its "queries" are (token, head of the group) pairs, so the
- * heads of a group share each read of the cache. Only slots below the context length are ever read. */
+ * heads of a group share each read of the cache. Only slots that some query can see are ever read. */
 #pragma once
 #include "vector.h"
 
@@ -23,14 +23,26 @@ typedef struct {
     long past;                            /* Positions before this step's tokens. */
 } Span;
 
-INLINE long query_offset(const Span *span, long query) {
+/* Which of the batch's [rows][heads] a query is. */
+INLINE long query_index(const Span *span, long query) {
     const Attention *call = &span->plan->call;
     long group = span->plan->group, pair = span->first + query;
-    long row = call->query_starts[span->sequence] + pair / group;
-    return (row * call->heads + span->kv_head * group + pair % group) * call->dim;
+    return (call->query_starts[span->sequence] + pair / group) * call->heads + span->kv_head * group + pair % group;
 }
 
 INLINE long query_position(const Span *span, long query) { return span->past + (span->first + query) / span->plan->group; }
+
+INLINE long first_visible(const Attention *call, long position) {
+    if (call->window) return position < call->window ? 0 : position - call->window + 1;
+    return call->chunk ? position - position % call->chunk : 0;
+}
+
+/* A sink is a score with no value, so the running softmax starts from it. Without one it starts from a peak that
+ * is finite, so that a block which a query cannot see at all changes nothing. */
+INLINE float first_peak(const Span *span, long query) {
+    const Attention *call = &span->plan->call;
+    return call->sinks ? call->sinks[query_index(span, query) % call->heads] : -1e30f;
+}
 
 /* Where the keys (and values) of positions first .. first + count - 1 begin. */
 INLINE void locate(const Span *span, long first, long count, long *offsets) {
@@ -45,13 +57,13 @@ INLINE void locate(const Span *span, long first, long count, long *offsets) {
 /* Decode has too few queries to fill the lanes, so its vectors run along the head dimension. */
 INLINE void attend_one_token(const Span *span, long type) {
     const Attention *call = &span->plan->call;
-    const long dim = call->dim, context = span->past + 1;
+    const long dim = call->dim, value_dim = call->value_dim, context = span->past + 1;
     float peaks[TASK_QUERIES], totals[TASK_QUERIES], scores[KEY_BLOCK];
-    long offsets[KEY_BLOCK], base = query_offset(span, 0);
-    for (long q = 0; q < span->count; q++) peaks[q] = -INFINITY, totals[q] = 0;
-    memset(call->out + base, 0, span->count * dim * sizeof(float));
+    long offsets[KEY_BLOCK], base = query_index(span, 0);
+    for (long q = 0; q < span->count; q++) peaks[q] = first_peak(span, q), totals[q] = call->sinks != NULL;
+    memset(call->out + base * value_dim, 0, span->count * value_dim * sizeof(float));
 
-    for (long first = 0; first < context; first += KEY_BLOCK) {
+    for (long first = first_visible(call, span->past); first < context; first += KEY_BLOCK) {
         long keys = smaller(KEY_BLOCK, context - first);
         locate(span, first, keys, offsets);
         for (long j = 0; j < keys; j++) {
@@ -64,8 +76,8 @@ INLINE void attend_one_token(const Span *span, long type) {
         for (long j = keys; j % 4; j++) offsets[j] = offsets[keys - 1];
 
         for (long q = 0; q < span->count; q++) {
-            const float *query = call->queries + base + q * dim;
-            float *out = call->out + base + q * dim, peak = peaks[q];
+            const float *query = call->queries + (base + q) * dim;
+            float *out = call->out + (base + q) * value_dim, peak = peaks[q];
             for (long j = 0; j < keys; j += 4) {
                 Floats dots[4] = {0};
                 for (long d = 0; d < dim; d += LANES)
@@ -83,7 +95,7 @@ INLINE void attend_one_token(const Span *span, long type) {
             }
             peaks[q] = peak;
             totals[q] = totals[q] * decay[0] + sum(total);
-            for (long d = 0; d < dim; d += LANES) {
+            for (long d = 0; d < value_dim; d += LANES) {
                 Floats sums[4] = {load(out + d) * decay};
                 for (long j = 0; j < keys; j += 4)
                     UNROLL for (int i = 0; i < 4; i++) sums[i] += widen(call->values, offsets[j + i] + d, type) * scores[j + i];
@@ -92,7 +104,7 @@ INLINE void attend_one_token(const Span *span, long type) {
         }
     }
     for (long q = 0; q < span->count; q++)
-        for (long d = 0; d < dim; d++) call->out[base + q * dim + d] /= totals[q];
+        for (long d = 0; d < value_dim; d++) call->out[(base + q) * value_dim + d] /= totals[q];
 }
 
 /* out[i] = out[i] * keep + the sum over k of a[i * i_step + k * k_step] * b[k], for four strips of out. */
@@ -110,16 +122,18 @@ INLINE void strip_product(Floats *out, const Floats *keep, const float *a, long 
 typedef struct {
     Floats *queries, *out; /* [dim][2] */
     Floats peaks[2], totals[2];
-    Ints positions[2];
+    Ints floors[2], positions[2]; /* The first and last key that each query sees. */
 } Strip;
 
-static void attend_strip(Strip *strip, const float *keys, const float *values, long first, long count, long dim) {
+static void attend_strip(Strip *strip, const float *keys, const float *values, long first, long count, long dim,
+                         long value_dim) {
     Floats scores[KEY_BLOCK * 2], decay[2];
     for (long j = 0; j < count; j += 4) strip_product(scores + 2 * j, NULL, keys + j * dim, dim, 1, strip->queries, dim);
     for (int v = 0; v < 2; v++) {
         Floats peak = strip->peaks[v], total = splat(0);
         for (long j = 0; j < count; j++) {
-            scores[2 * j + v] = choose(strip->positions[v] >= (int32_t)(first + j), scores[2 * j + v], splat(-INFINITY));
+            Ints seen = (strip->floors[v] <= (int32_t)(first + j)) & (strip->positions[v] >= (int32_t)(first + j));
+            scores[2 * j + v] = choose(seen, scores[2 * j + v], splat(-INFINITY));
             peak = larger(scores[2 * j + v], peak);
         }
         for (long j = 0; j < count; j++) total += scores[2 * j + v] = exponential(scores[2 * j + v] - peak);
@@ -127,13 +141,13 @@ static void attend_strip(Strip *strip, const float *keys, const float *values, l
         strip->peaks[v] = peak;
         strip->totals[v] = strip->totals[v] * decay[v] + total;
     }
-    for (long d = 0; d < dim; d += 4) strip_product(strip->out + 2 * d, decay, values + d, 1, dim, scores, count);
+    for (long d = 0; d < value_dim; d += 4) strip_product(strip->out + 2 * d, decay, values + d, 1, value_dim, scores, count);
 }
 
 /* With a query in each lane, both products are plain multiply-adds and the softmax needs no shuffles. */
 INLINE void attend_many_tokens(const Span *span, float *scratch, long type) {
     const Attention *call = &span->plan->call;
-    const long dim = call->dim, strip_count = divide_up(span->count, STRIP);
+    const long dim = call->dim, value_dim = call->value_dim, strip_count = divide_up(span->count, STRIP);
     const long context = query_position(span, span->count - 1) + 1;
     float *keys = scratch, *values = keys + KEY_BLOCK * dim;
     Strip strips[TASK_QUERIES / STRIP];
@@ -142,37 +156,41 @@ INLINE void attend_many_tokens(const Span *span, float *scratch, long type) {
     for (long s = 0; s < strip_count; s++) {
         Strip *strip = &strips[s];
         Floats *memory = (Floats *)(values + KEY_BLOCK * dim) + s * 4 * dim;
-        *strip = (Strip){.queries = memory, .out = memory + 2 * dim, .peaks = {splat(-INFINITY), splat(-INFINITY)}};
+        *strip = (Strip){.queries = memory, .out = memory + 2 * dim};
         memset(strip->out, 0, 2 * dim * sizeof(Floats));
         for (long lane = 0; lane < STRIP; lane++) {
             long query = smaller(s * STRIP + lane, span->count - 1); /* Spare lanes repeat the last. */
-            const float *from = call->queries + query_offset(span, query);
+            const float *from = call->queries + query_index(span, query) * dim;
             for (long d = 0; d < dim; d++) ((float *)strip->queries)[d * STRIP + lane] = from[d] * call->scale;
-            strip->positions[lane / LANES][lane % LANES] = query_position(span, query);
+            long v = lane / LANES, i = lane % LANES;
+            strip->positions[v][i] = query_position(span, query);
+            strip->floors[v][i] = first_visible(call, strip->positions[v][i]);
+            strip->peaks[v][i] = first_peak(span, query);
+            strip->totals[v][i] = call->sinks != NULL;
         }
     }
 
-    for (long first = 0; first < context; first += KEY_BLOCK) {
+    for (long first = strips[0].floors[0][0]; first < context; first += KEY_BLOCK) {
         long count = smaller(KEY_BLOCK, context - first);
         locate(span, first, count, offsets);
         for (long j = 0; j < count; j++) {
-            for (long d = 0; d < dim; d += LANES) {
-                store(keys + j * dim + d, widen(call->keys, offsets[j] + d, type));
-                store(values + j * dim + d, widen(call->values, offsets[j] + d, type));
-            }
+            for (long d = 0; d < dim; d += LANES) store(keys + j * dim + d, widen(call->keys, offsets[j] + d, type));
+            for (long d = 0; d < value_dim; d += LANES)
+                store(values + j * value_dim + d, widen(call->values, offsets[j] + d, type));
         }
         memset(keys + count * dim, 0, (-count & 3) * dim * sizeof(float)); /* Scores come in fours. */
         for (long s = 0; s < strip_count; s++) {
             long visible = smaller(count, strips[s].positions[1][LANES - 1] + 1 - first);
-            if (visible > 0) attend_strip(&strips[s], keys, values, first, visible, dim);
+            if (visible > 0) attend_strip(&strips[s], keys, values, first, visible, dim, value_dim);
         }
     }
 
     for (long query = 0; query < span->count; query++) {
         const Strip *strip = &strips[query / STRIP];
         long lane = query % STRIP;
-        float *to = call->out + query_offset(span, query), scale = 1 / strip->totals[lane / LANES][lane % LANES];
-        for (long d = 0; d < dim; d++) to[d] = ((const float *)strip->out)[d * STRIP + lane] * scale;
+        float *to = call->out + query_index(span, query) * value_dim;
+        float scale = 1 / strip->totals[lane / LANES][lane % LANES];
+        for (long d = 0; d < value_dim; d++) to[d] = ((const float *)strip->out)[d * STRIP + lane] * scale;
     }
 }
 
@@ -192,7 +210,7 @@ static void attention_task(const void *argument, long index, int thread) {
         .past = call->context_lens[sequence] - tokens,
     };
     if (span.count <= 0) return;
-    if (span.past < 0) memset(call->out + query_offset(&span, 0), 0, span.count * call->dim * sizeof(float));
+    if (span.past < 0) memset(call->out + query_index(&span, 0) * call->value_dim, 0, span.count * call->value_dim * sizeof(float));
     else if (tokens == 1) WITH_TYPE(call->type, attend_one_token, &span);
     else WITH_TYPE(call->type, attend_many_tokens, &span, plan->scratch + thread * plan->scratch_floats);
 }

@@ -6,6 +6,7 @@
 #include "pool.h"
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { SILU, CLAMPED, SITU }; /* See Gating in layout.py. */
 enum { PANEL = 16, PANEL_GROUP = 4 }; /* Outputs per panel; a matrix is padded to whole groups of panels. */
 
 typedef struct {
@@ -40,15 +41,16 @@ typedef struct {
 typedef struct {
     float *out;
     const float *gate_up;
-    long rows, width;
-} SiluMul;
+    long rows, width, kind;
+    float a, b;
+} Gate;
 
 typedef struct {
     float *out;
     const float *qkv, *cos, *sin;
     const int32_t *slots;
-    void *keys, *values;
-    long type, rows, heads, kv_heads, dim;
+    void *keys, *values; /* A latent cache has no values. */
+    long type, rows, heads, kv_heads, dim, pairs, interleaved;
 } RopeAndCache;
 
 typedef struct {
@@ -56,7 +58,8 @@ typedef struct {
     const float *queries;
     const void *keys, *values;
     const int32_t *query_starts, *context_lens, *page_starts, *pages;
-    long type, sequences, heads, kv_heads, dim, page_size;
+    const float *sinks; /* May be NULL. */
+    long type, sequences, heads, kv_heads, dim, value_dim, page_size, window, chunk; /* Values are strided like keys. */
     float scale;
 } Attention;
 
@@ -66,11 +69,11 @@ typedef struct {
     bool (*gather)(Pool *, const Gather *);
     bool (*matmul)(Pool *, const Matmul *);
     bool (*add_rms_norm)(Pool *, const AddRmsNorm *);
-    bool (*silu_mul)(Pool *, const SiluMul *);
+    bool (*gate)(Pool *, const Gate *);
     bool (*rope_and_cache)(Pool *, const RopeAndCache *);
     bool (*attention)(Pool *, const Attention *);
 } Kernels;
 
-#define ALL_KERNELS {pack, gather, matmul, add_rms_norm, silu_mul, rope_and_cache, attention}
+#define ALL_KERNELS {pack, gather, matmul, add_rms_norm, gate, rope_and_cache, attention}
 
 extern const Kernels portable_kernels, avx2_kernels;

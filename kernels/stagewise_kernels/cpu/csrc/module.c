@@ -67,12 +67,12 @@ KERNEL(pack, Pack, "O&O&llll", AT(packed), AT(source), &job.type, &job.first_row
 KERNEL(gather, Gather, "O&O&O&lll", AT(out), AT(packed), AT(ids), &job.type, &job.rows, &job.inputs)
 KERNEL(matmul, Matmul, "O&O&O&llll", AT(out), AT(x), AT(packed), &job.type, &job.rows, &job.outputs, &job.inputs)
 KERNEL(add_rms_norm, AddRmsNorm, "O&O&O&O&llf", AT(out), AT(x), AT(residual), AT(weight), &job.rows, &job.width, &job.eps)
-KERNEL(silu_mul, SiluMul, "O&O&ll", AT(out), AT(gate_up), &job.rows, &job.width)
-KERNEL(rope_and_cache, RopeAndCache, "O&O&O&O&O&O&O&lllll", AT(out), AT(qkv), AT(cos), AT(sin), AT(slots), AT(keys),
-       AT(values), &job.type, &job.rows, &job.heads, &job.kv_heads, &job.dim)
-KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&llllllf", AT(out), AT(queries), AT(keys), AT(values), AT(query_starts),
-       AT(context_lens), AT(page_starts), AT(pages), &job.type, &job.sequences, &job.heads, &job.kv_heads, &job.dim,
-       &job.page_size, &job.scale)
+KERNEL(gate, Gate, "O&O&lllff", AT(out), AT(gate_up), &job.rows, &job.width, &job.kind, &job.a, &job.b)
+KERNEL(rope_and_cache, RopeAndCache, "O&O&O&O&O&O&O&lllllll", AT(out), AT(qkv), AT(cos), AT(sin), AT(slots), AT(keys),
+       AT(values), &job.type, &job.rows, &job.heads, &job.kv_heads, &job.dim, &job.pairs, &job.interleaved)
+KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&O&lllllllllf", AT(out), AT(queries), AT(keys), AT(values), AT(query_starts),
+       AT(context_lens), AT(page_starts), AT(pages), AT(sinks), &job.type, &job.sequences, &job.heads, &job.kv_heads,
+       &job.dim, &job.value_dim, &job.page_size, &job.window, &job.chunk, &job.scale)
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU can run, fastest first."},
@@ -81,7 +81,7 @@ static PyMethodDef methods[] = {
     {"gather", gather, METH_VARARGS},
     {"matmul", matmul, METH_VARARGS},
     {"add_rms_norm", add_rms_norm, METH_VARARGS},
-    {"silu_mul", silu_mul, METH_VARARGS},
+    {"gate", gate, METH_VARARGS},
     {"rope_and_cache", rope_and_cache, METH_VARARGS},
     {"attention", attention, METH_VARARGS},
     {NULL},

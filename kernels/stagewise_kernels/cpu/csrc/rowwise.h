@@ -25,43 +25,67 @@ static bool add_rms_norm(Pool *pool, const AddRmsNorm *job) {
     return true;
 }
 
-INLINE Floats silu(Floats x) {
+INLINE Floats sigmoid(Floats x) {
     Floats small = exponential(-larger(x, -x)); /* e^-|x| cannot overflow. */
-    return x * choose(x < 0.0f, small, splat(1)) / (1.0f + small);
+    return choose(x < 0.0f, small, splat(1)) / (1.0f + small);
 }
 
-static void silu_mul_task(const void *argument, long row, int thread) {
-    const SiluMul *job = argument;
-    const long width = job->width;
-    const float *gate = job->gate_up + row * 2 * width, *up = gate + width;
-    float *out = job->out + row * width;
+/* Written so that NaN passes through. */
+INLINE Floats at_most(Floats x, float limit) { return choose(x > limit, splat(limit), x); }
+
+/* limit * tanh(x / limit). Near 0 the sigmoid form would cancel, so a series takes over. */
+INLINE Floats soft_limit(Floats x, float limit) {
+    Floats y = x / limit, square = y * y;
+    Floats series = y * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
+    return limit * choose(square < 0.04f, series, 2.0f * sigmoid(2.0f * y) - 1.0f);
+}
+
+INLINE Floats combine(const Gate *job, Floats gate, Floats up) {
+    if (job->kind == SITU) return soft_limit(gate, job->a) * sigmoid(gate) * soft_limit(up, job->b);
+    if (job->kind == CLAMPED) gate = at_most(gate, job->b), up = 1.0f - at_most(-at_most(up, job->b), job->b);
+    return gate * sigmoid(job->a * gate) * up;
+}
+
+static void gate_task(const void *argument, long row, int thread) {
+    const Gate job = *(const Gate *)argument;
+    const float *gate = job.gate_up + row * 2 * job.width, *up = gate + job.width;
+    float *out = job.out + row * job.width;
     long i = 0;
-    for (; i + LANES <= width; i += LANES) store(out + i, silu(load(gate + i)) * load(up + i));
-    for (; i < width; i++) out[i] = silu(splat(gate[i]))[0] * up[i];
+    for (; i + LANES <= job.width; i += LANES) store(out + i, combine(&job, load(gate + i), load(up + i)));
+    for (; i < job.width; i++) out[i] = combine(&job, splat(gate[i]), splat(up[i]))[0];
 }
 
-static bool silu_mul(Pool *pool, const SiluMul *job) {
-    pool_run(pool, silu_mul_task, job, job->rows);
+static bool gate(Pool *pool, const Gate *job) {
+    pool_run(pool, gate_task, job, job->rows);
     return true;
 }
 
-INLINE void rotate(void *to, long at, const float *x, const float *cos, const float *sin, long half, long type) {
-    for (long i = 0; i < half; i++) {
-        float low = x[i], high = x[half + i], c = cos[i], s = sin[i];
-        narrow_one(to, at + i, low * c - high * s, type);
-        narrow_one(to, at + half + i, high * c + low * s, type);
+INLINE void rotate_pairs(void *to, long at, const float *x, const float *cos, const float *sin, long pairs, long step,
+                         long apart, long type) {
+    for (long i = 0; i < pairs; i++) {
+        float low = x[i * step], high = x[i * step + apart], c = cos[i], s = sin[i];
+        narrow_one(to, at + i * step, low * c - high * s, type);
+        narrow_one(to, at + i * step + apart, high * c + low * s, type);
     }
 }
 
+INLINE void rotate(const RopeAndCache *job, long row, void *to, long at, const float *x, long type) {
+    const long pairs = job->pairs, dim = job->dim;
+    const float *cos = job->cos + row * pairs, *sin = job->sin + row * pairs;
+    if (job->interleaved) rotate_pairs(to, at, x, cos, sin, pairs, 2, 1, type);
+    else rotate_pairs(to, at, x, cos, sin, pairs, 1, pairs, type);
+    for (long i = 2 * pairs; i < dim; i++) narrow_one(to, at + i, x[i], type);
+}
+
 INLINE void rope_and_cache_row(const RopeAndCache *job, long row, long type) {
-    const long dim = job->dim, half = dim / 2, q_width = job->heads * dim, kv_width = job->kv_heads * dim;
-    const float *q = job->qkv + row * (q_width + 2 * kv_width), *k = q + q_width, *v = k + kv_width;
-    const float *cos = job->cos + row * half, *sin = job->sin + row * half;
-    for (long at = 0; at < q_width; at += dim) rotate(job->out, row * q_width + at, q + at, cos, sin, half, FLOAT32);
+    const long dim = job->dim, q_width = job->heads * dim, kv_width = job->kv_heads * dim;
+    const long v_width = job->values ? kv_width : 0;
+    const float *q = job->qkv + row * (q_width + kv_width + v_width), *k = q + q_width, *v = k + kv_width;
+    for (long at = 0; at < q_width; at += dim) rotate(job, row, job->out, row * q_width + at, q + at, FLOAT32);
     if (job->slots[row] < 0) return;
     long slot = job->slots[row] * kv_width;
-    for (long at = 0; at < kv_width; at += dim) rotate(job->keys, slot + at, k + at, cos, sin, half, type);
-    for (long i = 0; i < kv_width; i++) narrow_one(job->values, slot + i, v[i], type);
+    for (long at = 0; at < kv_width; at += dim) rotate(job, row, job->keys, slot + at, k + at, type);
+    for (long i = 0; i < v_width; i++) narrow_one(job->values, slot + i, v[i], type);
 }
 
 static void rope_and_cache_task(const void *argument, long row, int thread) {

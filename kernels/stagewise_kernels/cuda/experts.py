@@ -1,0 +1,69 @@
+"""Every expert's product in one launch. Programs find their own expert, so the host never learns the routing."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stagewise_kernels.cuda.launch import must_widen, power_of_two
+from stagewise_kernels.reference import Matrix, MatrixStack
+
+
+@triton.jit
+def _grouped_matmul(
+    out: tl.tensor, x: tl.tensor, weights: tl.tensor, starts: tl.tensor,
+    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WIDEN: tl.constexpr,
+) -> None:  # fmt: skip
+    # Each expert's rows are cut into tiles, and the tiles of all experts are numbered in order.
+    column_blocks = tl.cdiv(OUTPUTS, BLOCK_N)
+    tile = tl.program_id(0) // column_blocks
+    experts = tl.arange(0, BLOCK_E)
+    counts = tl.load(starts + experts + 1, experts < EXPERTS, 0) - tl.load(starts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(counts, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+
+    rows = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    own = (rows < tl.load(starts + expert + 1))[:, None]
+    columns = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
+    depth = tl.arange(0, BLOCK_K)
+    x += rows.to(tl.int64)[:, None] * INPUTS + depth[None, :]
+    weights += (expert.to(tl.int64) * OUTPUTS + columns % OUTPUTS)[None, :] * INPUTS + depth[:, None]
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for k in range(0, INPUTS, BLOCK_K):
+        if INPUTS % BLOCK_K == 0:
+            a, b = tl.load(x + k, own, 0.0), tl.load(weights + k)
+        else:
+            a = tl.load(x + k, own & (depth[None, :] < INPUTS - k), 0.0)
+            b = tl.load(weights + k, depth[:, None] < INPUTS - k, 0.0)
+        if WIDEN:
+            a, b = a.to(tl.float32), b.to(tl.float32)
+        total = tl.dot(a, b, total, input_precision="ieee")
+    tl.store(out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :], total, own & (columns < OUTPUTS)[None, :])
+
+
+def _tile(rows_per_expert: float, itemsize: int) -> tuple[int, int, int, int, int]:
+    """Rows, columns, depth, warps and stages. Narrow tiles spread a decode's few experts over the whole GPU."""
+    if itemsize == 4:
+        return 16, 64, 32, 4, 2
+    return (16, 64, 128, 4, 4) if rows_per_expert <= 12 else (64, 128, 64, 4, 4)
+
+
+class GroupedMatrices(MatrixStack):
+    def __init__(self, storage: Tensor) -> None:
+        super().__init__([Matrix(each) for each in storage])
+        self._storage = storage
+
+    def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
+        experts, outputs, inputs = self._storage.shape
+        rows = len(x)
+        block_m, block_n, block_k, warps, stages = _tile(rows / experts, x.element_size())
+        most_tiles = min(rows, rows // block_m + experts)
+        out = x.new_empty((rows, outputs))
+        _grouped_matmul[most_tiles * -(-outputs // block_n),](
+            out, x, self._storage, starts, experts, outputs, inputs,
+            power_of_two(experts), block_m, block_n, block_k, must_widen(x.dtype), num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,128 @@
+"""The two kinds of attention layer: grouped-query, and multi-head latent."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from stagewise_kernels.layout import AttentionShape, Rotation
+from stagewise_stage.models.base import Batch
+from stagewise_stage.models.decoder import DecoderConfig, Norm
+from stagewise_stage.models.rope import Rope
+from stagewise_stage.weights import Weights
+
+
+class GroupedConfig(DecoderConfig):
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    attention_bias: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or max(1, self.hidden_size // self.num_attention_heads)
+
+    def attention_shape(
+        self, dtype: torch.dtype, window: int = 0, chunk: int = 0, sinks: bool = False
+    ) -> AttentionShape:
+        heads = self.num_attention_heads
+        return AttentionShape(heads, self.num_key_value_heads or heads, self.head_size, dtype, window, chunk, sinks)
+
+    def rotary(self, device: torch.device) -> Rope:
+        return Rope(self.rope, self.head_size, device)
+
+
+class GroupedAttention:
+    """Families set its gains or sinks, or override a method."""
+
+    def __init__(
+        self, config: GroupedConfig, layer: int, weights: Weights, qkv_bias: bool = False, query_copies: int = 1
+    ) -> None:
+        self.layer, self.ops, self.eps = layer, weights.ops, config.rms_norm_eps
+        self.shape = shape = config.attention_shape(weights.ops.dtype)
+        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        parts = {"q_proj": query_copies * q, "k_proj": kv, "v_proj": kv}
+        self.qkv = weights.linear(parts, config.hidden_size, qkv_bias or config.attention_bias)
+        self.out = weights.linear({"o_proj": config.hidden_size}, q, config.attention_bias)
+        self.qk_gains: Tensor | None = None  # [heads + KV heads, dim], if each query and key is normalised.
+        self.sinks: Tensor | None = None
+
+    def normalise_heads(self, query_gain: Tensor, key_gain: Tensor) -> None:
+        self.qk_gains = torch.cat([query_gain.expand(self.shape.heads, -1), key_gain.expand(self.shape.kv_heads, -1)])
+
+    def attend(self, qkv: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        dim, cache = self.shape.head_dim, batch.caches[self.layer]
+        if self.qk_gains is not None:
+            heads = qkv.view(len(qkv), -1, dim)[:, : len(self.qk_gains)]
+            torch.mul(functional.rms_norm(heads, [dim], eps=self.eps), self.qk_gains, out=heads)
+        queries = self.ops.rope_and_cache(qkv, rotation, batch.slots[self.layer], cache)
+        return batch.attend[self.layer](queries, cache, dim**-0.5, self.sinks).flatten(1)
+
+    def __call__(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        return self.out(self.attend(self.qkv(x), rotation, batch))
+
+
+class LatentConfig(DecoderConfig):
+    num_attention_heads: PositiveInt
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+
+    def attention_shape(self, dtype: torch.dtype) -> AttentionShape:
+        latent = self.kv_lora_rank
+        return AttentionShape(self.num_attention_heads, 1, self.qk_rope_head_dim + latent, dtype, latent=latent)
+
+
+class LatentAttention:
+    """The cache holds one rotary key and one latent for each token, shared by all heads.
+
+    Each head's key and value projections are absorbed into its query and output, so neither is ever expanded.
+    """
+
+    _LATENT_EPS = 1e-6  # Whatever rms_norm_eps says.
+
+    def __init__(
+        self, config: LatentConfig, layer: int, weights: Weights, gain: float = 1.0, gated: bool = False
+    ) -> None:
+        self.layer, self.ops, self.heads = layer, weights.ops, config.num_attention_heads
+        hidden, latent, rank = config.hidden_size, config.kv_lora_rank, config.q_lora_rank
+        self.plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        queries = self.heads * (self.plain + rotary)
+        self.scale = gain * (self.plain + rotary) ** -0.5
+        self.widths = [rank or queries, latent, rotary]
+        first = {"q_a_proj" if rank else "q_proj": rank or queries, "kv_a_proj_with_mqa": latent + rotary}
+        self.down = weights.linear(first, hidden)
+        self.query_up = None
+        if rank:
+            norm = Norm(weights, "q_a_layernorm", rank, self._LATENT_EPS)
+            self.query_up = norm, weights.linear({"q_b_proj": queries}, rank)
+        self.latent_norm = Norm(weights, "kv_a_layernorm", latent, self._LATENT_EPS)
+        up = weights.tensor("kv_b_proj.weight", self.heads * (self.plain + value), latent).unflatten(
+            0, (self.heads, -1)
+        )
+        self.key_up, self.value_up = up[:, : self.plain], up[:, self.plain :].mT
+        self.gate = weights.linear({"g_proj": self.heads * value}, hidden) if gated else None
+        self.out = weights.linear({"o_proj": hidden}, self.heads * value)
+
+    def __call__(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        queries, latent, rotary_key = self.down(x).split(self.widths, -1)
+        if self.query_up:
+            norm, up = self.query_up
+            queries = up(norm(queries))
+        queries = queries.unflatten(1, (self.heads, -1))
+        absorbed = _per_head(queries[..., : self.plain], self.key_up)
+        queries = torch.cat([queries[..., self.plain :], absorbed], -1).flatten(1)
+        cache, slots = batch.caches[self.layer], batch.slots[self.layer]
+        queries = self.ops.rope_and_cache(
+            torch.cat([queries, rotary_key, self.latent_norm(latent)], -1), rotation, slots, cache
+        )
+        out = (
+            _per_head(batch.attend[self.layer](queries, cache, self.scale, None), self.value_up).flatten(1).contiguous()
+        )
+        return self.out(out * self.gate(x).sigmoid() if self.gate else out)
+
+
+def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

@@ -1,0 +1,107 @@
+"""The pre-norm decoder that all families share. A family supplies each layer's mixer and feed-forward block."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from stagewise_kernels.layout import Rotation
+from stagewise_stage.models.base import Activations, Batch, Model, ModelConfig
+from stagewise_stage.models.rope import Rope, RopeConfig
+from stagewise_stage.weights import Weights
+
+Mixer = Callable[[Tensor, Rotation, Batch], Tensor]
+FeedForward = Callable[[Tensor], Tensor]
+
+
+class Norm:
+    def __init__(self, weights: Weights, name: str, width: int, eps: float, offset: float = 0.0) -> None:
+        self.ops, self.eps = weights.ops, eps
+        self.weight = weights.tensor(f"{name}.weight", width) + offset
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Over the last dimension, of any tensor."""
+        return self.after_adding(x.reshape(-1, x.shape[-1]).contiguous(), None)[0].view(x.shape)
+
+    def after_adding(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.ops.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+class DecoderConfig(ModelConfig):
+    rope_defaults: ClassVar[dict[str, Any]] = {}
+    norm_offset: ClassVar[float] = 0.0  # 1 where norm weights are stored less one.
+
+    hidden_size: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope: RopeConfig
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return raw | {"rope": RopeConfig.gather(cls.rope_defaults | raw)}
+
+    @property
+    def max_positions(self) -> int:
+        # Model cards switch YaRN on without raising max_position_embeddings.
+        stretch = self.rope.factor if self.rope.rope_type == "yarn" and self.rope.factor else 0
+        return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * stretch))
+
+    def build(self, layers: range, weights: Weights) -> Model:
+        return Decoder(self, layers, weights)
+
+    def activations(self, layer: int) -> dict[str, int]:
+        return {"hidden": self.hidden_size} if layer else {}
+
+    def norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
+        return Norm(weights, name, width or self.hidden_size, self.rms_norm_eps, self.norm_offset)
+
+    @abstractmethod
+    def rotary(self, device: torch.device) -> Rope: ...
+
+    @abstractmethod
+    def mixer(self, layer: int, weights: Weights) -> Mixer:
+        """Here and below, `weights` is already at the layer."""
+
+    @abstractmethod
+    def feed_forward(self, layer: int, weights: Weights) -> FeedForward: ...
+
+
+class Layer:
+    def __init__(self, config: DecoderConfig, index: int, weights: Weights) -> None:
+        self.mixer_norm = config.norm(weights, "input_layernorm")
+        self.mixer = config.mixer(index, weights)
+        self.feed_forward_norm = config.norm(weights, "post_attention_layernorm")
+        self.feed_forward = config.feed_forward(index, weights)
+
+
+class Decoder(Model):
+    def __init__(self, config: DecoderConfig, layers: range, weights: Weights) -> None:
+        model, hidden = weights.at(f"{config.prefix}model"), config.hidden_size
+        table = {"embed_tokens.weight": config.vocab_size}
+        self.rope = config.rotary(weights.ops.device)
+        self.embedding = model.matrix(table, hidden) if layers.start == 0 else None
+        self.layers = [Layer(config, index, model.at(f"layers.{index}")) for index in layers]
+        if layers.stop == config.num_hidden_layers:
+            self.norm = config.norm(model, "norm")
+            if config.tie_word_embeddings:
+                self.head = self.embedding or model.matrix(table, hidden)
+            else:
+                self.head = weights.matrix({config.head_name: config.vocab_size}, hidden)
+
+    def hidden(self, batch: Batch, activations: Activations) -> Tensor:
+        return self.embedding.rows(batch.token_ids) if self.embedding else activations["hidden"]
+
+    def forward(self, batch: Batch, activations: Activations) -> Activations:
+        # The hidden state is x + residual. The sum is left to the next norm, which does it for free.
+        x, residual, rotation = self.hidden(batch, activations), None, self.rope(batch.positions)
+        for layer in self.layers:
+            x, residual = layer.mixer_norm.after_adding(x, residual)
+            x, residual = layer.feed_forward_norm.after_adding(layer.mixer(x, rotation, batch), residual)
+            x = layer.feed_forward(x)
+        return {"hidden": x if residual is None else x.add_(residual)}
+
+    def logits(self, activations: Activations) -> Tensor:
+        return self.head(self.norm(activations["hidden"]))

@@ -1,0 +1,68 @@
+"""DeepSeek-V3, V3.1 and R1."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
+
+from stagewise_stage.models.attention import LatentAttention, LatentConfig
+from stagewise_stage.models.base import LayerShape
+from stagewise_stage.models.decoder import FeedForward, Mixer
+from stagewise_stage.models.feed_forward import Experts, Mlp, Router, SigmoidRouter
+from stagewise_stage.models.rope import Rope
+from stagewise_stage.weights import Weights
+
+
+class DeepseekConfig(LatentConfig):
+    """The later aliases are Kimi's names for the same things."""
+
+    intermediate_size: PositiveInt
+    moe_intermediate_size: PositiveInt
+    first_k_dense_replace: NonNegativeInt
+    experts: PositiveInt = Field(validation_alias=AliasChoices("n_routed_experts", "num_local_experts", "num_experts"))
+    per_token: PositiveInt = Field(validation_alias=AliasChoices("num_experts_per_tok", "num_experts_per_token"))
+    shared_experts: PositiveInt = Field(validation_alias=AliasChoices("n_shared_experts", "num_shared_experts"))
+    groups: PositiveInt = Field(validation_alias=AliasChoices("n_group", "num_expert_group"))
+    topk_group: PositiveInt
+    renormalise: bool = Field(True, validation_alias=AliasChoices("norm_topk_prob", "moe_renormalize"))
+    routed_scaling_factor: float
+    scoring: Literal["sigmoid"] = Field(
+        "sigmoid", validation_alias=AliasChoices("scoring_func", "moe_router_activation_func")
+    )
+    hidden_act: Literal["silu"] = "silu"
+    moe_layer_freq: Literal[1] = 1
+    rope_interleave: bool = True
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.experts % self.groups:
+            raise ValueError("the number of expert groups must divide the number of experts")
+        return self
+
+    def layer_shape(self, layer: int, dtype: torch.dtype) -> LayerShape:
+        return self.attention_shape(dtype)
+
+    def rotary(self, device: torch.device) -> Rope:
+        return Rope(self.rope, self.qk_rope_head_dim, device, self.rope_interleave)
+
+    def mixer(self, layer: int, weights: Weights) -> Mixer:
+        stretch = 1.0 if self.rope.rope_type == "default" else max(self.rope.factor or 1.0, 1.0)
+        sharpening = 1 + 0.1 * (self.rope.mscale_all_dim or 0) * math.log(stretch)
+        return LatentAttention(self, layer, weights.at("self_attn"), gain=sharpening**2)
+
+    def feed_forward(self, layer: int, weights: Weights) -> FeedForward:
+        weights, hidden = weights.at("mlp"), self.hidden_size
+        if layer < self.first_k_dense_replace:
+            return Mlp(weights, hidden, self.intermediate_size)
+        router = self.router(weights.at("gate"))
+        experts = Experts.separate(weights.at("experts"), self.experts, hidden, self.moe_intermediate_size)
+        shared = Mlp(weights.at("shared_experts"), hidden, self.shared_experts * self.moe_intermediate_size)
+        return lambda x: experts(x, *router(x)).add_(shared(x))
+
+    def router(self, weights: Weights) -> SigmoidRouter:
+        router = Router(weights, self.experts, self.hidden_size, self.per_token)
+        correction = weights.tensor("e_score_correction_bias", self.experts, dtype=torch.float32)
+        return SigmoidRouter(
+            router, correction, self.groups, self.topk_group, self.renormalise, self.routed_scaling_factor
+        )

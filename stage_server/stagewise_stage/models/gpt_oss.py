@@ -1,0 +1,52 @@
+"""gpt-oss: alternating window and full layers with sinks, and experts with biases."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
+
+from stagewise_kernels.layout import Gating
+from stagewise_stage.models.attention import GroupedAttention, GroupedConfig
+from stagewise_stage.models.base import LayerShape
+from stagewise_stage.models.decoder import FeedForward, Mixer
+from stagewise_stage.models.feed_forward import Experts, Router
+from stagewise_stage.weights import Weights, halves
+
+
+class GptOssConfig(GroupedConfig):
+    rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
+
+    rms_norm_eps: PositiveFloat = 1e-5
+    attention_bias: bool = True
+    sliding_window: PositiveInt
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    intermediate_size: PositiveInt
+    num_local_experts: PositiveInt
+    per_token: PositiveInt = Field(validation_alias=AliasChoices("num_experts_per_tok", "experts_per_token"))
+    swiglu_alpha: PositiveFloat = 1.702
+    swiglu_limit: PositiveFloat = 7.0
+
+    def layer_shape(self, layer: int, dtype: torch.dtype) -> LayerShape:
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer % 2 == 0
+        return self.attention_shape(dtype, window=self.sliding_window if slides else 0, sinks=True)
+
+    def mixer(self, layer: int, weights: Weights) -> Mixer:
+        attention = GroupedAttention(self, layer, weights.at("self_attn"))
+        attention.sinks = weights.tensor("self_attn.sinks", self.num_attention_heads, dtype=torch.float32)
+        return attention
+
+    def feed_forward(self, layer: int, weights: Weights) -> FeedForward:
+        count, hidden, inner = self.num_local_experts, self.hidden_size, self.intermediate_size
+        router = Router(weights.at("mlp.router"), count, hidden, self.per_token, bias=True)
+        weights = weights.at("mlp.experts")
+        experts = Experts(
+            weights.ops,
+            weights.fused_experts("gate_up_proj", count, 2 * inner, hidden, interleaved=True),
+            weights.fused_experts("down_proj", count, hidden, inner),
+            Gating("clamped", self.swiglu_alpha, self.swiglu_limit),
+            (
+                halves(weights.tensor("gate_up_proj_bias", count, 2 * inner)),
+                weights.tensor("down_proj_bias", count, hidden),
+            ),
+        )
+        return lambda x: experts(x, *router.softmax(x))

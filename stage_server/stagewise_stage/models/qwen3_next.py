@@ -1,0 +1,85 @@
+"""Qwen3-Next: gated delta layers, with gated attention in every fourth."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from stagewise_kernels.layout import RecurrentShape, Rotation
+from stagewise_stage.models.attention import GroupedAttention
+from stagewise_stage.models.base import Batch, LayerShape
+from stagewise_stage.models.decoder import FeedForward, Mixer, Norm
+from stagewise_stage.models.feed_forward import Mlp
+from stagewise_stage.models.qwen import Qwen3MoeConfig
+from stagewise_stage.weights import Weights
+
+
+class Qwen3NextConfig(Qwen3MoeConfig):
+    rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
+    norm_offset: ClassVar[float] = 1.0
+
+    full_attention_interval: PositiveInt = 4
+    linear_num_key_heads: PositiveInt
+    linear_num_value_heads: PositiveInt
+    linear_key_head_dim: PositiveInt
+    linear_value_head_dim: PositiveInt
+    linear_conv_kernel_dim: PositiveInt
+    shared_expert_intermediate_size: PositiveInt
+    norm_topk_prob: bool = True
+
+    def layer_shape(self, layer: int, dtype: torch.dtype) -> LayerShape:
+        kinds = self.layer_types
+        if kinds[layer] == "full_attention" if kinds else (layer + 1) % self.full_attention_interval == 0:
+            return self.attention_shape(dtype)
+        heads = self.linear_num_key_heads, self.linear_num_value_heads
+        return RecurrentShape(*heads, self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim)
+
+    def mixer(self, layer: int, weights: Weights) -> Mixer:
+        if isinstance(shape := self.layer_shape(layer, weights.ops.dtype), RecurrentShape):
+            return GatedDelta(self, shape, layer, weights.at("linear_attn"))
+        return self.with_head_norms(GatedAttention(self, layer, weights.at("self_attn"), query_copies=2), weights)
+
+    def mixture(self, weights: Weights) -> FeedForward:
+        routed = super().mixture(weights)
+        shared = Mlp(weights.at("shared_expert"), self.hidden_size, self.shared_expert_intermediate_size)
+        gate = weights.linear({"shared_expert_gate": 1}, self.hidden_size)
+        return lambda x: routed(x).addcmul_(shared(x), gate(x).sigmoid())
+
+
+class GatedAttention(GroupedAttention):
+    """Each head's query projection is followed by that of a gate on its output."""
+
+    def __call__(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        projected, width = self.qkv(x), 2 * self.shape.heads * self.shape.head_dim
+        queries, gates = projected[:, :width].unflatten(1, (self.shape.heads, 2, -1)).unbind(2)
+        out = self.attend(torch.cat([queries.flatten(1), projected[:, width:]], 1), rotation, batch)
+        return self.out(out.mul_(gates.flatten(1).sigmoid()))
+
+
+class GatedDelta:
+    def __init__(self, config: Qwen3NextConfig, shape: RecurrentShape, layer: int, weights: Weights) -> None:
+        self.layer, self.shape = layer, shape
+        values = shape.heads * shape.value_dim
+        self.widths = [shape.channels + values, 2 * shape.heads]
+        self.project = weights.linear(
+            dict(zip(("in_proj_qkvz", "in_proj_ba"), self.widths, strict=True)), config.hidden_size
+        )
+        conv = weights.tensor("conv1d.weight", shape.channels, 1, shape.conv_width, dtype=torch.float32)
+        self.conv = conv[:, 0].T.contiguous()
+        self.rate = -weights.tensor("A_log", shape.heads, dtype=torch.float32).exp()
+        self.bias = weights.tensor("dt_bias", shape.heads, dtype=torch.float32)
+        self.norm = Norm(weights, "norm", shape.value_dim, config.rms_norm_eps)  # The one norm with no offset.
+        self.out = weights.linear({"out_proj": config.hidden_size}, values)
+
+    def __call__(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        shape = self.shape
+        # Both projections are laid out key head by key head, each with its share of the value heads.
+        qkvz, ba = (part.unflatten(1, (shape.key_heads, -1)) for part in self.project(x).split(self.widths, 1))
+        values = shape.heads // shape.key_heads * shape.value_dim
+        *qkv, gate = (part.flatten(1) for part in qkvz.split([shape.key_dim, shape.key_dim, values, values], 2))
+        beta, step = (part.flatten(1).float() for part in ba.chunk(2, 2))
+        log_decay = self.rate * functional.softplus(step + self.bias)
+        out = batch.recur(self.layer, torch.cat(qkv, 1), self.conv, log_decay[..., None], beta.sigmoid())
+        return self.out(self.norm(out.to(x.dtype)).flatten(1).mul_(functional.silu(gate)))

@@ -1,0 +1,69 @@
+"""A tiny config for each family, spelled as its authors publish it.
+
+No width is a multiple of 128, and a 200-token prompt crosses every window, chunk and RoPE range several times.
+"""
+
+SPAN = 32
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# fmt: off
+_YARN = dict(factor=16.0, beta_fast=32.0, beta_slow=1.0, original_max_position_embeddings=128)
+_QWEN_MOE = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=40, norm_topk_prob=True)
+_MLA = dict(
+    num_key_value_heads=6, head_dim=None, kv_lora_rank=48, qk_nope_head_dim=24, qk_rope_head_dim=16, v_head_dim=40,
+    first_k_dense_replace=1, moe_layer_freq=1, moe_intermediate_size=40,
+)
+_KIMI = _MLA | dict(
+    model_type="kimi_linear", num_hidden_layers=7, mla_use_nope=True, q_lora_rank=None,
+    num_experts=8, num_experts_per_token=2, num_shared_experts=1, num_expert_group=1, topk_group=1,
+    moe_renormalize=True, moe_router_activation_func="sigmoid", routed_scaling_factor=2.446, model_max_length=2048,
+)
+FAMILIES = {
+    "llama": dict(rope_scaling=LLAMA3_ROPE),
+    "mistral": dict(sliding_window=SPAN + 5),
+    "qwen2": dict(tie_word_embeddings=True, head_dim=None, num_attention_heads=5, num_key_value_heads=1,
+                  sliding_window=SPAN, use_sliding_window=False),
+    "qwen3": dict(),
+    "qwen3_moe": _QWEN_MOE | dict(decoder_sparse_step=1, mlp_only_layers=[2]),
+    "qwen3_next": _QWEN_MOE | dict(
+        num_hidden_layers=8, partial_rotary_factor=0.25, full_attention_interval=4, shared_expert_intermediate_size=56,
+        linear_conv_kernel_dim=4, linear_key_head_dim=24, linear_value_head_dim=40, linear_num_key_heads=2,
+        linear_num_value_heads=4,
+    ),
+    "deepseek_v3": _MLA | dict(
+        q_lora_rank=56, n_routed_experts=16, num_experts_per_tok=4, n_shared_experts=1, n_group=4, topk_group=2,
+        norm_topk_prob=True, routed_scaling_factor=2.5, scoring_func="sigmoid", topk_method="noaux_tc",
+        rms_norm_eps=1e-6, rope_scaling=_YARN | dict(type="yarn", mscale=1.0, mscale_all_dim=1.0),
+    ),
+    # Scout's query and key norm and RoPE scaling, with Maverick's alternating dense layers.
+    "llama4": dict(
+        model_type="llama4_text", num_hidden_layers=8, intermediate_size=40, intermediate_size_mlp=200,
+        num_local_experts=4, num_experts_per_tok=1, interleave_moe_layer_step=2, attention_chunk_size=SPAN,
+        no_rope_layers=[], use_qk_norm=True, attn_temperature_tuning=True, floor_scale=SPAN, attn_scale=0.1,
+        rope_scaling=LLAMA3_ROPE | dict(high_freq_factor=1.0),
+    ),
+    "gpt_oss": dict(
+        intermediate_size=40, num_local_experts=8, num_experts_per_tok=4, attention_bias=True, swiglu_limit=7.0,
+        sliding_window=SPAN, rope_scaling=_YARN | dict(rope_type="yarn", truncate=False),
+    ),
+    "kimi_linear": _KIMI,
+    "kimi_k3": _KIMI | dict(q_lora_rank=56, num_shared_experts=2, routed_scaling_factor=1.0),
+}
+# transformers has no K3 class, so its checkpoint is made from Kimi Linear's.
+K3_ONLY = dict(
+    hidden_act="situ", activation_situ_beta=2.0, activation_situ_linear_beta=3.0, attn_res_block_size=3,
+    mla_use_output_gate=True, routed_expert_hidden_size=72, latent_moe_use_norm=True,
+)
+# fmt: on
+
+
+def kda(layers):
+    """Kimi counts layers from 1. Every fourth, and the last, has full attention."""
+    full = sorted({*range(4, layers, 4), layers})
+    recurrent = [layer for layer in range(1, layers) if layer not in full]
+    return dict(kda_layers=recurrent, full_attn_layers=full, num_heads=3, head_dim=32, short_conv_kernel_size=4)

@@ -1,0 +1,155 @@
+"""A seeded simulation of the real scheduler, against a model of what every cache slot and state holds."""
+
+import random
+from array import array
+from collections import Counter, deque
+
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router import wire
+from stagewise_router.cache import Cache
+from stagewise_router.groups import peak_pages
+from stagewise_router.pages import PrefixHasher
+from stagewise_router.request import Request, Sampling
+from stagewise_router.scheduler import Scheduler, SchedulerLimits
+
+PAGE, LONGEST, STOP = 4, 48, 2
+FULL, WINDOW, CHUNK, RECURRENT = (getattr(pb.CacheGroup, f"KIND_{x}") for x in ("FULL", "WINDOW", "CHUNK", "RECURRENT"))
+MIXES = [[FULL], [WINDOW], [WINDOW, FULL], [CHUNK, FULL], [RECURRENT, FULL], [FULL, WINDOW, CHUNK, RECURRENT]]
+
+
+def next_token(history):
+    """A stand-in for a model. A history is a number that depends on the salt and on every token so far."""
+    return STOP if history % 41 == 0 else history % 41 % 2
+
+
+def solo_run(request):
+    """The tokens that the request must end with, and the history before and after each."""
+    tokens, histories = list(request.tokens), [len(request.cache_salt)]
+    for token in tokens:
+        histories.append(hash((histories[-1], token)))
+    while len(tokens) < request.prompt_tokens + request.sampling.max_tokens and tokens[-1] != STOP:
+        tokens.append(next_token(histories[-1]))
+        histories.append(hash((histories[-1], tokens[-1])))
+    return tokens, histories
+
+
+class GroupModel:
+    """One group as a stage sees it: only the messages, and its own idea of who sees what."""
+
+    def __init__(self, group):
+        self.kind, self.span, self.pool = group.rule.kind, group.rule.span, group.pool
+        self.contents = [[None] * PAGE for _ in range(group.pool.size)]
+
+    def run(self, table, spans):
+        copies, pages = array("i", table.copies), iter(array("i", table.pages))
+        for source, target in zip(copies[::2], copies[1::2], strict=True):
+            assert source < 0 or self.pool.references[source], "copied from an unheld state"
+            self.write(target, 0, "zero" if source < 0 else self.contents[source][0])
+        for count, (start, end, histories) in zip(array("i", table.counts), spans, strict=True):
+            own = [next(pages) for _ in range(count)]
+            if self.kind == RECURRENT:
+                assert [self.contents[page][0] for page in own] == [histories[start] if start else "zero"]
+                self.write(own[0], 0, histories[end])
+                continue
+            first = {FULL: 0, WINDOW: max(0, start + 1 - self.span), CHUNK: start - start % (self.span or 1)}[self.kind]
+            assert count == (end - 1) // PAGE - first // PAGE + 1
+            assert all(self.pool.references[page] for page in own), "read an unheld page"
+            for position in range(start, end):
+                self.write(own[position // PAGE - first // PAGE], position % PAGE, histories[position + 1])
+            seen = [slot for page in own for slot in self.contents[page]][first % PAGE :][: end - first]
+            assert seen == histories[first + 1 : end + 1], "read a page that holds other tokens"
+
+    def write(self, page, offset, content):
+        assert self.pool.references[page] == 1, "wrote to a shared or unheld page"
+        self.contents[page][offset] = content
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = generator = random.Random(seed)
+        stages, tokens = generator.randint(1, 4), generator.choice([2, 3, 8, 32])
+        self.limits = SchedulerLimits(stages, generator.randint(1, stages), tokens, generator.randint(2, tokens))
+        spans = {WINDOW: generator.choice([1, 6, 8, 13]), CHUNK: generator.choice([6, 8, 16])}
+        rules = [pb.CacheGroup(kind=kind, span=spans.get(kind, 0)) for kind in MIXES[seed % len(MIXES)]]
+        pools = [self.least_pages(rule) + generator.choice([0, 4, 24]) for rule in rules]
+        self.cache = Cache(rules, pools, PrefixHasher([b"rank"], PAGE), self.limits.tokens_in_flight)
+        self.scheduler = Scheduler(self.limits, self.cache)
+        self.models = [GroupModel(group) for group in self.cache.groups]
+        self.most_held = [self.least_pages(rule) for rule in rules]
+        self.prefixes = [[generator.randrange(2) for _ in range(24)] for _ in range(3)]
+        self.ring = deque()  # Steps as they were sent: stages see no later change.
+        self.live = {}
+        self.seen = Counter()
+
+    def least_pages(self, rule):
+        if rule.span:
+            return min(LONGEST // PAGE, peak_pages(rule, PAGE, self.limits.tokens_in_flight))
+        return 2 if rule.kind == RECURRENT else LONGEST // PAGE
+
+    def arrive(self):
+        generator = self.random
+        prompt = generator.choice(self.prefixes)[: generator.randint(0, 24)]
+        prompt += [generator.randrange(2) for _ in range(generator.randint(1, 6))]
+        sampling = Sampling(generator.randint(1, LONGEST - len(prompt)), stop_token_ids=frozenset([STOP]))
+        request = Request(prompt, sampling, generator.choice(["", "", "salt"]))
+        self.live[request] = solo_run(request)
+        self.scheduler.add(request)
+
+    def cancel(self):
+        request = self.random.choice(list(self.live))
+        del self.live[request]
+        self.seen["cancelled in flight"] += bool(request.in_flight)
+        self.scheduler.cancel(request)
+
+    def finish_step(self):
+        message, spans, sampled = self.ring.popleft()
+        for model, table in zip(self.models, message.tables, strict=True):
+            model.run(table, spans)
+        for _, request in self.scheduler.complete(sampled):
+            assert request in self.live, "a request advanced after it ended"
+            if request.finish_reason:
+                assert list(request.tokens) == self.live.pop(request)[0]
+                self.seen.update(finished=1, hits=bool(request.cached_tokens))
+
+    def schedule(self):
+        while step := self.scheduler.schedule():
+            message = wire.encode(step, 1, self.cache.groups)
+            assert list(array("i", message.token_ids)) == [
+                t for r, a, b, _ in step.chunks for t in self.live[r][0][a:b]
+            ]
+            assert len(message.token_ids) // 4 <= self.limits.tokens
+            assert len(step.chunks) <= self.limits.sequences
+            assert all(chunk.start < chunk.end for chunk in step.chunks)
+            spans = [(start, end, self.live[request][1]) for request, start, end, _ in step.chunks]
+            sampled = [next_token(self.live[request][1][end]) for request, _, end, samples in step.chunks if samples]
+            self.ring.append((message, spans, sampled))
+        assert len(self.ring) <= self.limits.stages + 1
+        assert self.ring or not self.live, "stalled with work to do"
+
+    def check_pages(self):
+        holders = {*self.live, *(chunk.request for step in self.scheduler.in_flight for chunk in step.chunks)}
+        for index, group in enumerate(self.cache.groups):
+            pool, counts = group.pool, [0] * group.pool.size
+            for held in (request.holdings[index] for request in holders if request.holdings):
+                assert len(held.pages) <= self.most_held[index]
+                for page in held.everything():
+                    counts[page] += 1
+            assert pool.references == counts  # So none is negative.
+            assert sorted([*pool.free, *pool.cached]) == [page for page, count in enumerate(counts) if not count]
+        assert self.scheduler.waiting + len(self.scheduler.running) == len(self.live)
+
+    def apply(self, event):
+        event()
+        self.schedule()
+        self.check_pages()
+
+    def run(self, events):
+        for _ in range(events):
+            weights = 2 * (len(self.live) < 12), 0.4 * bool(self.live), 10 * bool(self.ring)
+            self.apply(self.random.choices((self.arrive, self.cancel, self.finish_step), weights)[0])
+        for _ in range(5000):
+            if self.ring:
+                self.apply(self.finish_step)
+        assert not self.live
+        assert all(group.pool.available == group.pool.size for group in self.cache.groups)
+        return self.seen + Counter(events=events, preempted=self.scheduler.preemptions)

@@ -1,0 +1,125 @@
+"""Every family against its independent reference: transformers, or mlx-lm for Kimi K3."""
+
+import pytest
+import torch
+
+from stagewise_stage.models.base import Batch
+from support import in_process, tiny
+from support.families import FAMILIES, SPAN
+from support.processes import cached_tokens, router
+from support.reference import Reference, random_prompt, reference_for
+
+PROMPTS = [random_prompt(150), random_prompt(1), random_prompt(SPAN - 2)]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    folder = tiny.build(tmp_path_factory.mktemp(request.param), family=request.param)
+    return folder, reference_for(folder), (tiny.CONFIG | FAMILIES[request.param])["num_hidden_layers"]
+
+
+def assert_matches(folder, cuts, reference, **options):
+    for prompt, completion in zip(PROMPTS, in_process.generate(folder, cuts, PROMPTS, **options), strict=True):
+        reference.check(prompt, completion)
+
+
+def test_cut_at_every_layer_boundary(family, device):
+    folder, reference, layers = family
+    assert_matches(folder, [0, layers], reference, device=device)
+    assert_matches(folder, range(layers + 1), reference, device=device)
+    assert_matches(folder, [0, layers // 2, layers], reference, device=device, attention_backend="torch")
+
+
+def test_three_real_stages_cold_warm_concurrent_and_preempted(family, stages):
+    folder, reference, _ = family
+    with router(
+        folder, stages[:3], "--kv-cache-tokens", 640, "--max-num-batched-tokens", 48, "--max-num-seqs", 8
+    ) as server:
+        prompt = random_prompt(200)
+        cold, warm = server.ready().complete(prompt, 40), server.complete(prompt, 4)
+        assert (cached_tokens(cold), cached_tokens(warm)) == (0, 192)
+        reference.check(prompt, cold)
+        reference.check(prompt, warm)
+
+        # A state cannot be rewound, so it is the first branch that leaves a snapshot for the second.
+        recurrent = any(group["kind"] == "recurrent" for group in server.status()["cache_groups"])
+        for seed, expected in enumerate([0 if recurrent else 112, 112]):
+            branch = prompt[:120] + random_prompt(20, seed)
+            completion = server.complete(branch, 4)
+            assert cached_tokens(completion) == expected
+            reference.check(branch, completion)
+
+        if not recurrent and server.status()["cache_groups"][0]["span"] and len(server.status()["cache_groups"]) == 1:
+            return  # With windows alone, this cache never runs short: see the test below.
+        prompts = [prompt[:16] + random_prompt(120 + 3 * i) for i in range(8)]
+        for prompt, completion in zip(prompts, server.complete_all(prompts, 90), strict=True):
+            reference.check(prompt, completion)
+        assert server.status()["preemptions"] > 0
+        server.wait_until_idle()
+
+
+def test_a_window_alone_preempts_too(tmp_path, stages):
+    folder = tiny.build(tmp_path, family="mistral")
+    with router(folder, stages[:3], "--kv-cache-tokens", 160, "--max-num-batched-tokens", 16) as server:
+        prompts, reference = [random_prompt(5 + i) for i in range(8)], Reference(folder)
+        for prompt, completion in zip(prompts, server.ready().complete_all(prompts, 130), strict=True):
+            reference.check(prompt, completion)
+        assert server.status()["preemptions"] > 0
+        server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt_oss", {"hidden_size": 2880, "num_hidden_layers": 2, "head_dim": 64}),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"] * 4, "sliding_window": 1}),
+        ("llama4", {"attention_chunk_size": 20, "use_qk_norm": False, "no_rope_layers": [0, 1] * 4, "moe_layers": [0]}),
+        ("llama4", {"attn_temperature_tuning": False, "num_experts_per_tok": 2, "rope_scaling": None}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_scaling": None, "norm_topk_prob": False}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 4}),
+        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "stored": torch.bfloat16}),
+        ("qwen3_next", {"layer_types": ["full_attention", "linear_attention"] * 4}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_other_settings(tmp_path, name, changes):
+    tiny.build(tmp_path, family=name, **changes)
+    assert_matches(tmp_path, [0, 1, (tiny.CONFIG | FAMILIES[name] | changes)["num_hidden_layers"]], Reference(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "extra"),
+    [
+        ("deepseek_v3", {"num_nextn_predict_layers": 1}, "model.layers.6.eh_proj.weight"),
+        ("qwen3_next", {}, "mtp.fc.weight"),
+        ("llama4", {}, "vision_model.class_embedding"),
+        ("llama4", {}, "multi_modal_projector.linear_1.weight"),
+        ("kimi_k3", {}, "vision_tower.patch_embed.proj.weight"),
+        ("kimi_k3", {}, "mm_projector.proj.0.weight"),
+    ],
+)
+def test_vision_towers_and_prediction_layers_are_skipped(tmp_path, name, changes, extra):
+    tiny.build(tmp_path, family=name, **changes)
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update({extra: torch.zeros(3)}))
+    assert sorted(in_process.load(tmp_path, 4, 6).loaded.backends) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "kinds"), [(0, 3, {"recurrent"}), (3, 4, {"latent"}), (2, 7, {"recurrent", "latent"})]
+)
+def test_warm_up_runs_every_layer_of_a_kimi_k3_stage(tmp_path, device, monkeypatch, start, end, kinds):
+    ran, init = {}, Batch.__init__
+
+    def noting(kind, layer, call):
+        return lambda *arguments: ran.setdefault(layer(arguments), kind) and call(*arguments)
+
+    def spy(self, *, attend, states, recurrence, **fields):
+        attend = {i: noting("latent", lambda _, i=i: i, call) for i, call in attend.items()}
+        layers = {id(cache): i for i, cache in states.items()}
+        recurrence = noting("recurrent", lambda arguments: layers[id(arguments[-1])], recurrence)
+        init(self, attend=attend, states=states, recurrence=recurrence, **fields)
+
+    monkeypatch.setattr(Batch, "__init__", spy)
+    in_process.load(tiny.build(tmp_path, family="kimi_k3"), start, end, device=device)
+    assert (sorted(ran), set(ran.values())) == (list(range(start, end)), kinds)
