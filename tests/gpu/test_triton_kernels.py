@@ -36,7 +36,7 @@ def reference_ops(device, dtype):
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_add_rms_norm(kernels, reference_ops, device, dtype, width, with_residual):
     x, residual = torch.randn(2, 5, width, device=device).to(dtype)
-    residual, weight = residual if with_residual else None, torch.randn(width, device=device).to(dtype)
+    residual, weight = residual if with_residual else None, torch.randn(width, device=device)
     total = x + residual if with_residual else x
     out, our_total = kernels.ops.add_rms_norm(x, residual, weight, 1e-2)
     torch.testing.assert_close(our_total, total)

@@ -20,7 +20,7 @@ FeedForward = Callable[[Tensor], Tensor]
 class Norm:
     def __init__(self, weights: Weights, name: str, width: int, eps: float, offset: float = 0.0) -> None:
         self.ops, self.eps = weights.ops, eps
-        self.weight = weights.tensor(f"{name}.weight", width) + offset
+        self.weight = weights.tensor(f"{name}.weight", width, dtype=torch.float32) + offset
 
     def __call__(self, x: Tensor) -> Tensor:
         """Over the last dimension, of any tensor."""

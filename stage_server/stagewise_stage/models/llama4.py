@@ -53,7 +53,7 @@ class Llama4TextConfig(LlamaConfig):
             return GlobalAttention(self, layer, weights.at("self_attn"))
         attention = GroupedAttention(self, layer, weights.at("self_attn"))
         if self.use_qk_norm:  # Defined after RoPE, but with no weights it commutes with a rotation.
-            ones = torch.ones(self.head_size, dtype=weights.ops.activation_dtype, device=weights.ops.device)
+            ones = torch.ones(self.head_size, device=weights.ops.device)
             attention.normalise_heads(ones, ones)
         return attention
 
