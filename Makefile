@@ -20,7 +20,7 @@ serve: $(INSTALLED)
 	$(BIN)/stagewise serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 simulate: $(INSTALLED)
 	SIMULATION_EVENTS=10000000 $(BIN)/pytest -n auto --timeout 0 -rP -k test_simulation tests/test_scheduler.py

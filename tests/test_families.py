@@ -42,14 +42,14 @@ def test_three_real_stages_cold_warm_concurrent_and_preempted(family, stages):
         reference.check(prompt, warm)
 
         # A state cannot be rewound, so it is the first branch that leaves a snapshot for the second.
-        recurrent = any(group["kind"] == "recurrent" for group in server.status()["cache_groups"])
-        for seed, expected in enumerate([0 if recurrent else 112, 112]):
+        kinds = {group["kind"] for group in server.status()["cache_groups"]}
+        for seed, expected in enumerate([0 if "recurrent" in kinds else 112, 112]):
             branch = prompt[:120] + random_prompt(20, seed)
             completion = server.complete(branch, 4)
             assert cached_tokens(completion) == expected
             reference.check(branch, completion)
 
-        if not recurrent and server.status()["cache_groups"][0]["span"] and len(server.status()["cache_groups"]) == 1:
+        if kinds == {"window"}:
             return  # With windows alone, this cache never runs short: see the test below.
         prompts = [prompt[:16] + random_prompt(120 + 3 * i) for i in range(8)]
         for prompt, completion in zip(prompts, server.complete_all(prompts, 90), strict=True):
