@@ -1,7 +1,9 @@
 """Tiny random checkpoints in their published layouts, made offline by transformers itself."""
 
 import copy
+import importlib
 import json
+import sys
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -108,6 +110,16 @@ def _add_k3(tensors, config):
         tensors[f"{mixer}_proj.weight"] = matrix(1, hidden)
 
 
+def _import_without_fla(kind):
+    """Some transformers versions would use fla-core's GPU kernels on a CPU. Our stages use them, so it must not."""
+    found, sys.modules["fla"] = sys.modules.get("fla"), None
+    try:
+        importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    finally:
+        del sys.modules["fla"]
+        sys.modules.update({"fla": found} if found else {})
+
+
 def _rename(folder, new_name):
     edit_tensors(folder, lambda tensors: tensors.update({new_name(name): tensors.pop(name) for name in list(tensors)}))
 
@@ -120,6 +132,8 @@ def build(folder, seed=0, stored=torch.float32, shard_size="1GB", family="llama"
         del config["head_dim"]
     if config["model_type"] == "kimi_linear":
         config["linear_attn_config"] = kda(config["num_hidden_layers"])
+    if config["model_type"] in ("kimi_linear", "qwen3_next"):
+        _import_without_fla(config["model_type"])
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     _randomise(model)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
