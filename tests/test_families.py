@@ -77,6 +77,7 @@ def test_a_window_alone_preempts_too(tmp_path, stages):
         ("llama4", {"attn_temperature_tuning": False, "num_experts_per_tok": 2, "rope_scaling": None}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_scaling": None, "norm_topk_prob": False}),
         ("mistral", {"sliding_window": None}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 3}),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 4}),
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "stored": torch.bfloat16}),
         ("qwen3_next", {"layer_types": ["full_attention", "linear_attention"] * 4}),

@@ -83,28 +83,35 @@ def test_bad_splits(text, message):
         placement.check_tiling(placement.parse_split(text), 6)
 
 
-def sizing(model, split):
-    return Sizing(model, split, SchedulerLimits(stages=2, lanes=2, tokens=8, sequences=4), page_size=1)
+def sizing(model, split, least=1, most=10**6):
+    return Sizing(model, split, SchedulerLimits(stages=2, lanes=2, tokens=8, sequences=4), 1, least, most)
 
 
 def test_the_tightest_device_sizes_the_cache_and_stages_on_one_device_share_it():
-    fit = sizing(description([10] * 4), [range(1), range(1, 4)]).fit
-    assert fit([gpu("a"), gpu("b")], [100, 300], 0.9, 1, 10**6) == (900 - 300) // 6
-    assert fit([gpu("a"), gpu("a")], [100, 300], 0.9, 1, 10**6) == (900 - 400) // 8
+    model, split = description([10] * 4), [range(1), range(1, 4)]
+    assert sizing(model, split).fit([gpu("a"), gpu("b")], [100, 300], 0.9) == (900 - 300) // 6
+    assert sizing(model, split).fit([gpu("a"), gpu("a")], [100, 300], 0.9) == (900 - 400) // 8
     with pytest.raises(StagewiseError, match=r"does not fit.*stage 1.*101 tokens"):
-        fit([gpu("a"), gpu("b")], [100, 300], 0.9, 101, 10**6)
+        sizing(model, split, least=101).fit([gpu("a"), gpu("b")], [100, 300], 0.9)
 
 
-def test_bounded_groups_stop_growing_and_leave_the_memory_to_the_rest():
+@pytest.mark.parametrize(
+    ("least", "most", "pools"),
+    [
+        (1, 10**6, [834, 166, 8]),  # The window's pool stops at what requests can use, and leaves the rest.
+        (950, 10**6, [950, 50, 4]),  # It shrinks further for a long context, down to one request's 35 pages.
+        (1, 20, [20, 20, 8]),  # Short requests still get a state each.
+    ],
+)
+def test_each_kind_of_group_has_its_own_bounds(least, most, pools):
     groups = [pb.CacheGroup(kind=FULL), pb.CacheGroup(kind=WINDOW, span=10), pb.CacheGroup(kind=RECURRENT)]
     layers = [
         pb.Layer(cache_bytes_per_token=1),
         pb.Layer(group=1, cache_bytes_per_token=1),
         pb.Layer(group=2, state_bytes=40),
     ]
-    hybrid = sizing(pb.ModelDescription(groups=groups, layers=layers), [range(2), range(2, 3)])
-    assert [hybrid.pools(tokens) for tokens in (20, 120, 5000)] == [[20, 20, 4], [120, 120, 6], [5000, 166, 8]]
-    assert hybrid.fit([gpu("a"), gpu("b")], [0, 0], 1.0, 1, 10**6) == 1000 - 166
+    hybrid = sizing(pb.ModelDescription(groups=groups, layers=layers), [range(2), range(2, 3)], least, most)
+    assert hybrid.pools(hybrid.fit([gpu("a"), gpu("b")], [0, 0], 1.0)) == pools
 
 
 def test_local_stages_share_the_cores():

@@ -19,7 +19,8 @@ RUN = 2000
 def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,)):
     limits = SchedulerLimits(stages, lanes or stages, tokens, sequences)
     rules = [pb.CacheGroup(kind=kind, span=32 * (kind in (WINDOW, CHUNK))) for kind in kinds]
-    return Scheduler(limits, Cache(rules, [pages] * len(rules), PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))
+    pools = pages if isinstance(pages, list) else [pages] * len(rules)
+    return Scheduler(limits, Cache(rules, pools, PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))
 
 
 @pytest.mark.parametrize("mix", range(len(MIXES)))
@@ -123,3 +124,21 @@ def test_a_snapshot_is_taken_where_prompts_branch():
     next_turn = add(scheduler, [*burst[3].tokens, 1, 2, 3], max_tokens=1)
     drain(scheduler)
     assert next_turn.cached_tokens == 48
+
+
+def test_long_prompts_do_not_flush_each_others_last_window():
+    scheduler = make_scheduler(pages=[60, 2000], kinds=(WINDOW, FULL))
+    for first in 0, 1, 2, 0:
+        request = add(scheduler, [first, *range(1000)], max_tokens=20)
+        drain(scheduler)
+    assert request.cached_tokens == 1000
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_waiting_request_is_not_matched_again_after_every_step(monkeypatch, shared):
+    scheduler, matched, match = make_scheduler(stages=4, tokens=256, pages=300), [], Cache.match
+    monkeypatch.setattr(Cache, "match", lambda self, request: matched.append(request) or match(self, request))
+    add(scheduler, [1] * 800, max_tokens=100)
+    waiting = add(scheduler, [1 if shared else 2] * 801, max_tokens=1)
+    drain(scheduler)
+    assert (matched.count(waiting), waiting.cached_tokens) == (2, 800 * shared)

@@ -36,10 +36,18 @@ class Cache:
             hits = [group.longest_hit(request.hashes, min(hits)) for group in self.groups]
         return Match(hits[0], branch)
 
+    def still_blocks(self, request: Request) -> bool:
+        """Cheap, unlike matching a long prompt again after every step."""
+        return any(
+            group.pool.available < pages for group, pages in zip(self.groups, request.awaited_pages, strict=False)
+        )
+
     def admit(self, request: Request, match: Match) -> bool:
         """In every group, or in none."""
-        if not all(group.pool.can_acquire(*group.needs(request, match.hit)) for group in self.groups):
+        request.awaited_pages = [group.pool.cost(*group.needs(request, match.hit)) for group in self.groups]
+        if self.still_blocks(request):
             return False
+        request.awaited_pages = []
         request.holdings = [group.admit(request, *match) for group in self.groups]
         request.computed = request.scheduled = match.hit * self.page_size
         return True

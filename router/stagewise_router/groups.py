@@ -80,14 +80,18 @@ class PagedGroup(Group):
         return self.pool.match(request.hashes[first:hit]), self._end(request, first) - hit
 
     def admit(self, request: Request, hit: int, branch: int) -> Holding:
-        return Holding(array("i", self.pool.acquire(*self.needs(request, hit))), self._first(hit * self._page_size))
+        resumable = hit, branch, (len(request.tokens) - 1) // self._page_size
+        kept = [range(self._first(page * self._page_size), page) for page in resumable]
+        return Holding(array("i", self.pool.acquire(*self.needs(request, hit))), kept[0].start, kept)
 
     def advance(self, request: Request, held: Holding, before: int) -> None:
         for page in range(before // self._page_size, request.computed // self._page_size):
             self.pool.publish(held.pages[page - held.first], request.hashes[page])
         # Steps still in flight start at `computed` or later, so none of them reads these.
         if behind := self._first(request.computed) - held.first:
-            self.pool.release(held.pages[:behind])
+            for index, page in enumerate(held.pages[:behind], held.first):
+                # Or one long prompt would flush every other prompt's last window out of a small pool.
+                self.pool.release([page], evict_first=not any(index in kept for kept in held.kept))
             del held.pages[:behind]
             held.first += behind
 

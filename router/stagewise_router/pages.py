@@ -49,8 +49,9 @@ class PagePool:
         """The pages of hashes that are all known. They stay valid only until the next `acquire`."""
         return [self._by_hash[page_hash] for page_hash in hashes]
 
-    def can_acquire(self, hits: Sequence[int], fresh: int) -> bool:
-        return fresh + sum(page in self.cached for page in hits) <= self.available
+    def cost(self, hits: Sequence[int], fresh: int) -> int:
+        """How many of the available pages `acquire` would take."""
+        return fresh + sum(page in self.cached for page in hits)
 
     def acquire(self, hits: Sequence[int], fresh: int) -> list[int]:
         """Hold `hits` and `fresh` more pages."""
@@ -66,12 +67,13 @@ class PagePool:
         if self._by_hash.setdefault(page_hash, page) == page:
             self._hashes[page] = page_hash
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         for page in reversed(pages):  # So that a tail is evicted before the prefix that it needs.
             self.references[page] -= 1
             if self.references[page] == 0:
                 if page in self._hashes:
                     self.cached[page] = None
+                    self.cached.move_to_end(page, last=not evict_first)
                 else:
                     self.free.append(page)
 

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -25,6 +25,7 @@ class Holding:
 
     pages: "array[int]"
     first: int = 0  # Which of the sequence's pages `pages` starts at.
+    kept: Sequence[range] = ()  # In a window or chunk: the pages that a later request is likely to resume from.
     # In a recurrent group: where its first step starts and from which snapshot, and the snapshots to come.
     restore: tuple[int, int] | None = None
     snapshots: dict[int, int] = field(default_factory=dict)  # By position.
@@ -52,7 +53,7 @@ class Request:
         self.scheduled = 0  # Those, and the ones on their way through the ring.
         self.in_flight = 0  # Steps that hold its pages.
         self.decoding = False
-        self.followers: list[Request] = []  # They wait for a page that this one is computing.
+        self.awaited_pages: list[int] = []  # What it needed of each group when it was last refused admission.
 
     def __lt__(self, other: "Request") -> bool:
         return self.arrival < other.arrival

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagewise_router.cache import Cache
+from stagewise_router.cache import Cache, Match
 from stagewise_router.request import Request
 
 
@@ -48,7 +48,8 @@ class Scheduler:
         self._limits = limits
         self._live: set[Request] = set()
         self._queue: list[Request] = []  # A heap by arrival. Cancelled entries are dropped when they surface.
-        self._computing: dict[bytes, Request] = {}  # Pages that a running prefill will publish.
+        self._computing: dict[bytes, Request] = {}  # Pages that a running prefill will publish,
+        self._followers: dict[bytes, list[Request]] = {}  # and the requests that wait for them.
         self._arrivals = self._steps = 0
 
     @property
@@ -130,17 +131,25 @@ class Scheduler:
         while self._queue and len(self.running) < limits.sequences and backlog < limits.stages * limits.tokens:
             request = self._queue[0]
             if request in self._live:
+                if self.cache.still_blocks(request):
+                    return
                 match = self.cache.match(request)
-                reusable = (len(request.tokens) - 1) // self.cache.page_size
-                awaited = map(self._computing.get, request.hashes[match.hit : min(match.branch + 1, reusable)])
-                if leader := next(filter(None, awaited), None):
-                    leader.followers.append(request)
+                if awaited := self._last_awaited(request, match):
+                    self._followers.setdefault(awaited, []).append(request)
                 elif self.cache.admit(request, match):
                     self._start_running(request, request.hashes[match.hit :])
                     backlog += len(request.tokens) - request.scheduled
                 else:
                     return
             heapq.heappop(self._queue)
+
+    def _last_awaited(self, request: Request, match: Match) -> bytes | None:
+        """If others are computing the pages that this request needs next, the last of those."""
+        reusable = request.hashes[: (len(request.tokens) - 1) // self.cache.page_size]
+        end = match.branch
+        while end < len(reusable) and reusable[end] in self._computing:
+            end += 1
+        return next((each for each in reversed(reusable[match.hit : end]) if each in self._computing), None)
 
     def _decodes(self, candidates: list[Request]) -> list[Chunk]:
         """Spread decodes evenly over the lanes. More steps than lanes would only read the weights more often."""
@@ -188,9 +197,9 @@ class Scheduler:
             self.cache.release(request)
 
     def _stop_leading(self, request: Request, hashes: Sequence[bytes]) -> None:
-        """These pages are now cached, or never will be. Whoever waited for this request looks again."""
+        """These pages are now cached, or never will be. Whoever waited for them looks again."""
         for page_hash in hashes:
             if self._computing.get(page_hash) is request:
                 del self._computing[page_hash]
-        while request.followers:
-            heapq.heappush(self._queue, request.followers.pop())
+                for follower in self._followers.pop(page_hash, ()):
+                    heapq.heappush(self._queue, follower)

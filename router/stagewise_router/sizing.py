@@ -1,6 +1,6 @@
 """How many pages each cache group gets. Pure arithmetic.
 
-One number, the cache's size in tokens, sets every pool. It is then raised until some device is full.
+One number, a level in tokens, sets every pool within that pool's own bounds. It is raised until some device is full.
 """
 
 import bisect
@@ -15,7 +15,8 @@ from stagewise_router.scheduler import SchedulerLimits
 
 _HOST_CACHE_SHARE = 0.25  # The host's memory is everyone's, so by default the cache takes only this of what is left.
 _FEWEST_STATES = 4  # A request's own, the snapshot that it resumes from, and the two that it may take.
-_SPARE = 2  # Bounded groups get this many times what running requests can hold. The rest keeps prefixes.
+_SPARE = 2  # Bounded groups get up to this many times what running requests can hold. The rest keeps prefixes.
+_HIGHEST_LEVEL = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -24,51 +25,56 @@ class Sizing:
     split: Sequence[range]
     limits: SchedulerLimits
     page_size: int
+    least: int  # A request of this many tokens must fit.
+    most: int  # No group holds more tokens than this.
 
-    def pools(self, tokens: int) -> list[int]:
-        """The pages of each group in a cache of this many tokens."""
-        pages, limits = -(-tokens // self.page_size), self.limits
+    def tokens(self, level: int) -> int:
+        """What a full group holds, and so the longest request."""
+        return max(self.least, min(level, self.most))
+
+    def pools(self, level: int) -> list[int]:
+        limits, size = self.limits, self.page_size
         token_bytes = sum(layer.cache_bytes_per_token for layer in self.model.layers)
+        full = -(-self.tokens(level) // size)
         pools = []
         for rule in self.model.groups:
-            if is_recurrent(rule):  # States get as much memory as pages do.
-                states = tokens * token_bytes // sum(layer.state_bytes for layer in self.model.layers)
+            if is_recurrent(rule):  # States grow by as many bytes as pages do.
+                states = level * token_bytes // sum(layer.state_bytes for layer in self.model.layers)
                 pools.append(max(_FEWEST_STATES, min(states, _SPARE * limits.sequences)))
             elif rule.span:
-                decoding = limits.sequences * peak_pages(rule, self.page_size, 1)
-                prefilling = peak_pages(rule, self.page_size, limits.tokens_in_flight)
-                pools.append(min(pages, _SPARE * (decoding + prefilling)))
+                one = peak_pages(rule, size, limits.tokens_in_flight)
+                useful = _SPARE * (limits.sequences * peak_pages(rule, size, 1) + one)
+                pools.append(min(full, max(one, min(level // size, useful))))
             else:
-                pools.append(pages)
+                pools.append(full)
         return pools
 
-    def _bytes(self, ranks: Sequence[int], tokens: int) -> int:
-        pools, layers = self.pools(tokens), (self.model.layers[i] for rank in ranks for i in self.split[rank])
-        return sum(
-            pools[each.group] * (each.cache_bytes_per_token * self.page_size + each.state_bytes) for each in layers
-        )
-
-    def fit(
-        self, devices: Sequence[pb.Device], used_bytes: Sequence[int], gpu_share: float, least: int, most: int
-    ) -> int:
-        """The largest cache, in tokens, that fits beside each stage's `used_bytes`. Raises if `least` does not."""
+    def fit(self, devices: Sequence[pb.Device], used_bytes: Sequence[int], gpu_share: float) -> int:
+        """The highest level that fits beside each stage's `used_bytes`. Raises if none does."""
+        level = _HIGHEST_LEVEL
         for identity in dict.fromkeys(device.id for device in devices):
             ranks = [rank for rank, device in enumerate(devices) if device.id == identity]
             device = devices[ranks[0]]
             usable = min(devices[rank].free_bytes for rank in ranks) + sum(devices[rank].held_bytes for rank in ranks)
             if device.accelerator:
                 usable = min(usable, int(device.total_bytes * gpu_share))
-            used, needed = sum(used_bytes[rank] for rank in ranks), self._bytes(ranks, least)
+            used, needed = sum(used_bytes[rank] for rank in ranks), self._bytes(ranks, 0)
             if used + needed > usable:
                 who = f"stage {ranks[0]}" if len(ranks) == 1 else f"stages {', '.join(map(str, ranks))}"
                 raise StagewiseError(
                     f"The model does not fit: {device.name} of {who} has {gib(usable)} usable, but needs {gib(used)} "
-                    f"for the layers and {gib(needed)} to cache {least} tokens. "
+                    f"for the layers and {gib(needed)} to cache {self.least} tokens. "
                     "Add hosts, change --split, or lower --max-model-len or --kv-cache-tokens."
                 )
             budget = (usable - used) * (1 if device.accelerator else _HOST_CACHE_SHARE)
-            most = self._largest(ranks, max(budget, needed), most)
-        return max(least, most)
+            level = self._highest(ranks, max(budget, needed), level)
+        return level
 
-    def _largest(self, ranks: Sequence[int], budget: float, most: int) -> int:
-        return bisect.bisect_right(range(most + 1), budget, key=lambda tokens: self._bytes(ranks, tokens)) - 1
+    def _bytes(self, ranks: Sequence[int], level: int) -> int:
+        pools, layers = self.pools(level), (self.model.layers[i] for rank in ranks for i in self.split[rank])
+        return sum(
+            pools[each.group] * (each.cache_bytes_per_token * self.page_size + each.state_bytes) for each in layers
+        )
+
+    def _highest(self, ranks: Sequence[int], budget: float, limit: int) -> int:
+        return bisect.bisect_right(range(limit + 1), budget, key=lambda level: self._bytes(ranks, level)) - 1

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise_proto.errors import StagewiseError, gib
+from stagewise_proto.groups import is_recurrent
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
@@ -65,7 +66,7 @@ async def plan(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
     lanes = len(stages) - len(gpus) + len(set(gpus))
     limits = SchedulerLimits(len(stages), lanes, tokens, min(settings.max_num_seqs, tokens))
     weights = [placement.weight_bytes(own, part) for own, part in zip(descriptions, split, strict=True)]
-    Sizing(model, split, limits, MIN_PAGE_SIZE).fit(devices, weights, settings.gpu_memory_utilization, needed, needed)
+    Sizing(model, split, limits, MIN_PAGE_SIZE, needed, needed).fit(devices, weights, settings.gpu_memory_utilization)
     return Plan(model, split, limits, context, needed)
 
 
@@ -91,12 +92,15 @@ async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
     await together(load_stage(stage, part) for stage, part in zip(stages, plan.split, strict=True))
 
     page_size = max(MIN_PAGE_SIZE, *(stage.loaded.page_multiple for stage in stages))  # All are powers of two.
-    sizing = Sizing(plan.model, plan.split, plan.limits, page_size)
-    used = [stage.loaded.weight_bytes + stage.loaded.working_bytes for stage in stages]
-    devices = [stage.info.device for stage in stages]
     most = settings.kv_cache_tokens or plan.limits.sequences * (plan.context + page_size)
-    tokens = sizing.fit(devices, used, settings.gpu_memory_utilization, plan.needed_tokens, most)
-    max_model_len, pools = min(plan.context, tokens), tuple(sizing.pools(tokens))
+    sizing = Sizing(plan.model, plan.split, plan.limits, page_size, plan.needed_tokens, most)
+    used = [stage.loaded.weight_bytes + stage.loaded.working_bytes for stage in stages]
+    level = sizing.fit([stage.info.device for stage in stages], used, settings.gpu_memory_utilization)
+    tokens, pools = sizing.tokens(level), tuple(sizing.pools(level))
+    max_model_len = min(plan.context, tokens)
+    for rule, pages in zip(plan.model.groups, pools, strict=True):
+        if is_recurrent(rule) and pages < plan.limits.sequences:
+            _log.warning("There is memory for %d recurrent states, so no more requests than that run at once.", pages)
     if max_model_len < plan.context:
         _log.warning("The cache limits requests to %d tokens. Add hosts, or set --max-model-len.", max_model_len)
 

@@ -5,6 +5,7 @@ buffers that never move. Without CUDA the same padded buffers are run eagerly, w
 """
 
 import bisect
+import gc
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,7 @@ from stagewise_stage.steps import CheckedStep, StepRules
 Forward = Callable[[Metadata, Tensor, Activations, int], Activations]
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_MAX_PAGES = 1 << 20  # In one step. With more, launches are nothing beside the attention.
 
 
 class DecodeGraphs:
@@ -24,18 +26,24 @@ class DecodeGraphs:
         limits = rules.limits
         largest = min(limits.sequences, _SIZES[-1])
         self.sizes = [*(size for size in _SIZES if size < largest), largest]
-        self.buffer = torch.zeros(Metadata.decode_bound(rules, largest), dtype=torch.int32, device=device)
+        self.buffer = torch.zeros(
+            Metadata.decode_bound(largest, len(rules.own_groups), _MAX_PAGES), dtype=torch.int32, device=device
+        )
         self._inputs = {
             name: torch.zeros(largest, width, dtype=dtype, device=device) for name, width in rules.activations.items()
         }
         self._forward, self._max_context = forward, limits.context
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        if self._pool is not None:
+            gc.collect()  # Collecting an old graph in the middle of a capture would fail it.
         self._replays: dict[int, Callable[[], Activations]] = {}
 
     def size_for(self, step: CheckedStep) -> int | None:
         """The batch size to pad to, if this step can be replayed."""
         count = len(step.query_lens)
         if len(step.token_ids) > count or len(step.rows) > count or count > self.sizes[-1]:
+            return None
+        if sum(len(table.pages) for table in step.tables.values()) > _MAX_PAGES:
             return None
         return self.sizes[bisect.bisect_left(self.sizes, count)]
 

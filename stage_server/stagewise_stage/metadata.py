@@ -47,10 +47,9 @@ class Metadata:
             self.size += len(array) + -len(array) % _ALIGNMENT
 
     @staticmethod
-    def decode_bound(rules: StepRules, sequences: int) -> int:
-        """No decode step needs a longer buffer: a sequence has 10 entries, and in each group 2 and its pages."""
-        pages = -(-rules.limits.context // rules.page_size)
-        return (sequences + _ALIGNMENT) * (10 + len(rules.own_groups) * (2 + pages))
+    def decode_bound(sequences: int, groups: int, pages: int) -> int:
+        """No decode step needs a longer buffer: beside the pages, a sequence has 10 entries and 2 for each group."""
+        return (sequences + _ALIGNMENT) * (10 + 2 * groups) + pages
 
     def write(self, buffer: Ints) -> None:
         for name, array in self._arrays.items():

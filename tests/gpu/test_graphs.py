@@ -75,8 +75,7 @@ def test_hybrid_families_on_the_gpu_path_match_the_cpu_path(tmp_path, device, fa
     for ours, theirs in zip(actual, expected, strict=True):
         assert token_ids(ours) == token_ids(theirs)
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=TOLERANCE)
-    if device != "cpu":
-        narrow = in_process.generate(tmp_path, cuts, prompts, 2, device=device, dtype="bfloat16", sequences=4)
-        assert (
-            statistics.median(abs(logprobs(a)[0] - logprobs(b)[0]) for a, b in zip(narrow, expected, strict=True)) < 0.1
-        )
+    for dtype, bound in [] if device == "cpu" else [("float16", 0.03), ("bfloat16", 0.24)]:  # Three bits fewer.
+        narrow = in_process.generate(tmp_path, cuts, prompts, 2, device=device, dtype=dtype, sequences=4)
+        errors = (abs(logprobs(a)[0] - logprobs(b)[0]) for a, b in zip(narrow, expected, strict=True))
+        assert statistics.median(errors) < bound

@@ -29,6 +29,8 @@ class LlamaConfig(GroupedConfig):
 
 class MistralConfig(LlamaConfig):
     sliding_window: PositiveInt | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def layer_shape(self, layer: int, dtype: torch.dtype) -> LayerShape:
-        return self.attention_shape(dtype, window=self.sliding_window or 0)
+        slides = not self.layer_types or self.layer_types[layer] == "sliding_attention"
+        return self.attention_shape(dtype, window=(self.sliding_window or 0) if slides else 0)
