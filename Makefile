@@ -13,14 +13,14 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/stagewise_kernels/cpu/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f kernels/stagewise_kernels/cpu/*.so
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 serve: $(INSTALLED)
 	$(BIN)/stagewise serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 simulate: $(INSTALLED)
 	SIMULATION_EVENTS=10000000 $(BIN)/pytest -n auto --timeout 0 -rP -k test_simulation tests/test_scheduler.py

@@ -35,7 +35,7 @@ def reference(model):
     return Reference(model)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def stages(device):
     """Four stage processes. One router after another takes them over, each with its own model and split."""
     with contextlib.ExitStack() as stack:

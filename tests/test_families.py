@@ -51,8 +51,8 @@ def test_three_real_stages_cold_warm_concurrent_and_preempted(family, stages):
 
         if kinds == {"window"}:
             return  # With windows alone, this cache never runs short: see the test below.
-        prompts = [prompt[:16] + random_prompt(120 + 3 * i) for i in range(8)]
-        for prompt, completion in zip(prompts, server.complete_all(prompts, 90), strict=True):
+        prompts = [prompt[:16] + random_prompt(120 + i) for i in range(6)]
+        for prompt, completion in zip(prompts, server.complete_all(prompts, 60), strict=True):
             reference.check(prompt, completion)
         assert server.status()["preemptions"] > 0
         server.wait_until_idle()

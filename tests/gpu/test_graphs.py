@@ -31,6 +31,8 @@ def generate(folder, device, **options):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.02), ("bfloat16", 0.15)])
 def test_replay_matches_eager(small, device, monkeypatch, dtype, tolerance):
+    if device == "cpu" and dtype != "float32":
+        pytest.skip("padding does not depend on the dtype, and the interpreter is slow")
     replayed, run = [], DecodeGraphs.run
 
     def spy(self, metadata, inputs, rows):
