@@ -9,6 +9,8 @@
 
 /* Long enough to bridge the Python between two kernels, short enough to free the core between steps. */
 #define SPIN_NANOSECONDS 200000
+/* On a busy machine a yield costs the caller a whole time slice, so it first waits longer than a task takes. */
+#define PATIENCE_NANOSECONDS 2000000
 
 typedef struct {
     Pool *pool;
@@ -33,8 +35,7 @@ struct Pool {
     size_t scratch_floats;
 };
 
-static void relax(unsigned spins) {
-    if (spins % 64 == 0) sched_yield();
+static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
@@ -62,8 +63,10 @@ static bool idle(Pool *pool) { return atomic_load(&pool->unclaimed) == 0 && !ato
 static void await_work(Pool *pool) {
     long long deadline = now() + SPIN_NANOSECONDS;
     for (unsigned spins = 1; idle(pool); spins++) {
-        relax(spins);
-        if (spins % 64 || now() < deadline) continue;
+        relax();
+        if (spins % 64) continue;
+        sched_yield();
+        if (now() < deadline) continue;
         pthread_mutex_lock(&pool->mutex);
         atomic_fetch_add(&pool->sleepers, 1);
         if (idle(pool)) pthread_cond_wait(&pool->wake, &pool->mutex);
@@ -130,7 +133,11 @@ void pool_run(Pool *pool, Task *task, const void *job, long count) {
     atomic_store(&pool->unclaimed, count);
     if (atomic_load(&pool->sleepers)) wake_all(pool);
     drain(pool, 0);
-    for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++) relax(spins);
+    long long deadline = now() + PATIENCE_NANOSECONDS;
+    while (atomic_load(&pool->unfinished)) {
+        if (now() < deadline) relax();
+        else sched_yield();
+    }
 }
 
 float *pool_scratch(Pool *pool, size_t floats) {
