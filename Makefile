@@ -13,7 +13,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/stagewise_kernels/cpu/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f kernels/stagewise_kernels/cpu/*.so
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 serve: $(INSTALLED)
