@@ -1,4 +1,4 @@
-"""Full-size models, built on the meta device. The sizes are the ones that their authors publish."""
+"""Full-size models on the meta device: their published parameter counts, and the cache that their shapes imply."""
 
 import pytest
 import torch
