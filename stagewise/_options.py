@@ -19,6 +19,21 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+class Quantization(StrEnum):
+    int4 = "int4"
+    fp8 = "fp8"
+
+
+class CacheDtype(StrEnum):
+    auto = "auto"
+    fp8 = "fp8"
+
+
+class ExpertLayout(StrEnum):
+    halves = "halves"
+    interleaved = "interleaved"
+
+
 class Backend(StrEnum):
     flash_attn = "flash_attn"
     triton = "triton"
@@ -47,6 +62,15 @@ def _settings(
     port: Annotated[int, option("port", "The API's port.", min=0, max=65535)] = RouterSettings.port,
     split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by memory.")] = None,
     dtype: Annotated[Dtype, option("dtype", "Of cache and wire. auto is the checkpoint's.")] = Dtype.auto,
+    quantization: Annotated[
+        Quantization | None, option("quantization", "Quantize a 16-bit checkpoint while loading.", case_sensitive=False)
+    ] = None,
+    kv_cache_dtype: Annotated[
+        CacheDtype, option("kv-cache-dtype", "fp8 halves a 16-bit cache.", case_sensitive=False)
+    ] = CacheDtype.auto,
+    expert_layout: Annotated[
+        ExpertLayout | None, option("expert-layout", "For gpt-oss files that do not tell their order of rows.")
+    ] = None,
     max_model_len: Annotated[int | None, option("max-model-len", "Longest prompt plus output.", min=2)] = None,
     kv_cache_tokens: Annotated[int | None, option("kv-cache-tokens", "Cache size. Default: by memory.", min=2)] = None,
     max_num_seqs: Annotated[
@@ -70,6 +94,9 @@ def _settings(
         port=port,
         split=parse_split(split) if split else None,
         dtype=dtype.value,
+        quantization=quantization,
+        fp8_cache=kv_cache_dtype is CacheDtype.fp8,
+        expert_layout=expert_layout,
         max_model_len=max_model_len,
         kv_cache_tokens=kv_cache_tokens,
         max_num_seqs=max_num_seqs,

@@ -11,7 +11,7 @@ from stagewise_kernels.cpu.attention import CpuAttention
 from stagewise_kernels.cpu.ops import CpuOps
 from stagewise_kernels.layout import AttentionShape, Gating, LayerCache, Rotation
 from stagewise_kernels.reference import Ops
-from support.batches import GATINGS, PADDING, REACHES, ROPES, paged_batch, rope_case
+from support.batches import GATINGS, PACKINGS, PADDING, REACHES, ROPES, fp8_case, paged_batch, random_packed, rope_case
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 
@@ -126,3 +126,54 @@ def test_the_pool_loses_no_task_over_many_short_jobs():
         out = ops.gate(gate_up, Gating())
         assert torch.equal(out, expected)
         out.zero_()  # The next output reuses this memory.
+
+
+@pytest.mark.parametrize("packing", PACKINGS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32], ids=str)
+def test_quantized_matmul(ops, dtype, packing):
+    torch.manual_seed(0)
+    for outputs, inputs in (1, 8), (70, 200), (129, 2880):
+        weight, x = random_packed(packing, outputs, inputs), torch.randn(131, inputs)
+        for each in REFERENCE, ops:
+            matrix = each.matrix(outputs, inputs, packing)
+            for first in range(0, outputs, 23):
+                matrix.fill(first, weight[first : first + 23])
+            whole, ids = matrix(x), torch.randperm(outputs).int()
+            torch.testing.assert_close(
+                whole, (x.double() @ weight.dequantize().double().T).float(), atol=2e-5, rtol=1e-5
+            )
+            torch.testing.assert_close(matrix.rows(ids), weight.dequantize()[ids], atol=0, rtol=0)
+        for rows in range(1, 14):
+            assert torch.equal(matrix(x[:rows]), whole[:rows]), "a row's result must not depend on its batch"
+
+
+@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="only AVX2 rounds activations")
+@pytest.mark.parametrize("packing", PACKINGS[:2], ids=str)
+def test_in_16_bits_int4_multiplies_activations_rounded_to_8(packing):
+    torch.manual_seed(0)
+    weight, x = random_packed(packing, 200, 320), torch.randn(70, 320) * 10.0 ** torch.randint(-3, 4, (70, 1))
+    weight.codes[0], x[0], x[1, :32], x[2, 40] = 255, 3.0, 0.0, torch.nan  # The largest sums, no scale, and NaN.
+    matrix = CpuOps(torch.bfloat16, threads=3).matrix(200, 320, packing)
+    matrix.fill(0, weight)
+    runs = x.view(70, -1, 32)
+    peaks = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    rounded = ((runs * (torch.tensor(127.0) / peaks)).round().double() * peaks / 127).flatten(1)
+    size, whole = x.nan_to_num().abs().amax(1, keepdim=True), matrix(x)
+    expected = (rounded @ weight.dequantize().double().T).float()
+    torch.testing.assert_close(whole / size, expected / size, atol=1e-5, rtol=1e-5, equal_nan=True)
+    for rows in range(1, 10):
+        assert torch.equal(matrix(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32], ids=str)
+def test_an_fp8_cache(ops, dtype):
+    for each in REFERENCE, ops:
+        arguments, expected = fp8_case()
+        each.rope_and_cache(*arguments)
+        for pages in arguments[-1].keys, arguments[-1].values:
+            assert torch.equal(pages.view(torch.uint8).view(16, 64), expected)
+    for shape in AttentionShape(6, 2, 64, dtype), AttentionShape(3, 1, 56, dtype, latent=48):
+        layout, cache, queries, _, expected = paged_batch([(1, 203), PADDING, (47, 190)], shape, 16, fp8=True)
+        for backend in TorchAttention(), CpuAttention(ops):
+            out = backend.prepare(layout)(queries, cache, shape.head_dim**-0.5, None)
+            torch.testing.assert_close(out, expected.float(), atol=1e-5, rtol=1e-5)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.files import pin, text_folder
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage import checkpoint
+from stagewise_stage.checkpoint import shards
+from stagewise_stage.checkpoint.tensors import Checkpoint
 from support import in_process, tiny
 from support.families import LLAMA3_ROPE
 from support.reference import Reference, random_prompt
@@ -79,7 +81,12 @@ def test_tied_embeddings(tmp_path, cuts, redundant_head):
         ({"hidden_act": "gelu"}, "hidden_act.*'gelu'"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 4}, "must divide"),
-        ({"quantization_config": {"quant_method": "awq"}}, "Quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' in config.json is not supported. Supported: awq, "),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "its version is 'gemv', not 'gemm'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "its bits is 3, not 4 or 8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "load_in_8bit"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": [1]}}, "not supported"),
+        ({"quantization_config": "awq"}, "quantization_config"),
         ({"num_hidden_layers": 5}, r"unexpected: model\.layers\.5\."),
     ],
 )
@@ -97,7 +104,7 @@ def test_every_mismatch_is_listed_before_a_weight_is_read(own_model, monkeypatch
         tensors["model.layers.5.input_layernorm.weight"] = torch.zeros(120, dtype=torch.int8)
 
     tiny.edit_tensors(own_model, damage)
-    monkeypatch.setattr(checkpoint.Checkpoint, "blocks", lambda *_: pytest.fail("read a weight"))
+    monkeypatch.setattr(Checkpoint, "read", lambda *_: pytest.fail("read a weight"))
     with pytest.raises(StagewiseError) as caught:
         in_process.load(own_model, 3, 6)
     assert str(caught.value).endswith(
@@ -114,8 +121,8 @@ def sharded(tmp_path):
 
 
 def test_a_missing_shard_stops_only_the_stage_that_needs_it(sharded):
-    folder, shards = sharded
-    lost = shards["model.layers.4.mlp.up_proj.weight"]
+    folder, files = sharded
+    lost = files["model.layers.4.mlp.up_proj.weight"]
     (folder / lost).unlink()
     assert sorted(in_process.load(folder, 0, 3).loaded.backends) == [0, 1, 2]
     with pytest.raises(StagewiseError, match=f"lacks {lost}"):
@@ -123,9 +130,9 @@ def test_a_missing_shard_stops_only_the_stage_that_needs_it(sharded):
 
 
 def test_a_stale_index_is_refused_by_file_name_and_the_remedy_works(sharded):
-    folder, shards = sharded
+    folder, files = sharded
     reference, index = Reference(folder), folder / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": dict.fromkeys(shards, "model-00001-of-00030.safetensors")}))
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(files, "model-00001-of-00030.safetensors")}))
     with pytest.raises(StagewiseError, match=r"model-00001-of-00030\.safetensors.*delete the index"):
         in_process.load(folder, 0, 6)
     index.unlink()
@@ -142,7 +149,7 @@ def test_a_truncated_file_is_named(own_model, keep):
 
 def test_digests_tell_a_fine_tune_from_a_copy(model, own_model, tmp_path):
     def digests(folder):
-        return checkpoint.digests(pb.ModelSource(name=str(folder)))
+        return shards.digests(pb.ModelSource(name=str(folder)))
 
     assert digests(shutil.copytree(model, tmp_path / "copy")) == digests(model)
     tiny.edit_tensors(own_model, lambda tensors: tensors["model.layers.2.self_attn.v_proj.weight"].mul_(1.001))
@@ -158,3 +165,35 @@ def test_a_broken_file_that_no_stage_needs_is_ignored(sharded):
     folder, _ = sharded
     (folder / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     assert_matches(folder, [0, 6], Reference(folder))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named(own_model, name):
+    (own_model / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n")
+    with pytest.raises(StagewiseError, match=rf"{name} is a Git LFS pointer.*git lfs pull"):
+        text_folder(pin(str(own_model)))
+        in_process.load(own_model, 0, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "keeps_config", "remedy"),
+    [("q4.gguf", False, "GGUF files are not read"), ("q4.gguf", True, "GGUF"), ("pytorch_model.bin", True, "Pickle")],
+)
+def test_weights_in_a_foreign_format_are_named(own_model, name, keeps_config, remedy):
+    (own_model / "model.safetensors").rename(own_model / name)
+    if not keeps_config:
+        (own_model / "config.json").unlink()
+    with pytest.raises(StagewiseError, match=f"only {name}. {remedy}"):
+        in_process.load(own_model, 0, 6)
+    with pytest.raises(StagewiseError, match=remedy):
+        pin(str(own_model / name))
+
+
+def test_a_folder_of_symlinks_with_extra_files_loads(model, reference, tmp_path):
+    folder = tmp_path / "my models" / "tiny [v2]"
+    (folder / "original").mkdir(parents=True)
+    for path in model.iterdir():
+        (folder / path.name.replace("model.", "weights.")).symlink_to(path)
+    for extra in "README.md", "training_args.bin", "q4.gguf", "._weights.safetensors", "original/model.safetensors":
+        (folder / extra).write_text("not ours")
+    assert_matches(folder, [0, 3, 6], reference)

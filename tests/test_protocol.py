@@ -47,7 +47,7 @@ def stub(channel, model):
     stub = StageStub(channel)
     limits = pb.StepLimits(tokens=8, sequences=2, context=64)
     source, layers = pb.ModelSource(name=str(model)), pb.LayerRange(start=0, end=6)
-    stub.Load(pb.LoadRequest(model=source, dtype="float32", layers=layers, limits=limits))
+    stub.Load(pb.LoadRequest(model=pb.ModelSpec(source=source, dtype="float32"), layers=layers, limits=limits))
     allocate(stub)
     return stub
 

@@ -1,12 +1,13 @@
-"""Full-size models on the meta device: their published parameter counts, and the cache that their shapes imply."""
+"""Full-size models, from their configs alone: their published parameter counts, and their caches."""
+
+import json
 
 import pytest
 import torch
 
 from stagewise_kernels.reference import Ops
-from stagewise_stage import loading
-from stagewise_stage.models import parse_config
-from stagewise_stage.weights import Weights
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage.loading import Loader
 
 # fmt: off
 MLA = dict(q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
@@ -47,28 +48,33 @@ MODELS = {
 # fmt: on
 
 
-class NoTensors:
-    def dtype(self, name):
-        return torch.bfloat16
-
-    def blocks(self, name):
-        return iter(())
+def describe(folder, raw, **spec):
+    (folder / "config.json").write_text(json.dumps(raw | {"torch_dtype": "bfloat16"}))
+    spec = pb.ModelSpec(source=pb.ModelSource(name=str(folder)), dtype="auto", random_weights=True, **spec)
+    loader = Loader(spec, torch.device("cpu"))
+    described = loader.describe(Ops(torch.device("cpu"), torch.bfloat16))
+    layers = sum(each.weight_bytes for each in described.layers)
+    return loader.config, described, described.embedding_bytes + described.head_bytes + layers
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_sizes_agree_with_the_published_ones(name):
+def test_sizes_agree_with_the_published_ones(tmp_path, name):
     raw, billions, precision, token_bytes = MODELS[name]
-    config, ops = parse_config(raw), Ops(torch.device("meta"), torch.bfloat16)
-    model = config.build(range(config.num_hidden_layers), Weights(ops, NoTensors()))
-    described = loading.describe(config, "bfloat16", ops)
-    assert len(model.layers) == len(described.layers) == config.num_hidden_layers
-    weight_bytes = (
-        described.embedding_bytes + described.head_bytes + sum(each.weight_bytes for each in described.layers)
-    )
-    print(f"{name}: {weight_bytes / 2e9:.2f} billion parameters")
-    assert weight_bytes / 2e9 == pytest.approx(billions, abs=precision)
+    config, described, weight_bytes = describe(tmp_path, raw)
+    assert len(described.layers) == config.num_hidden_layers
+    text = raw.get("text_config", raw)
+    experts = next((text[key] for key in ("n_routed_experts", "num_experts", "num_local_experts") if key in text), 0)
+    routers = (config.num_hidden_layers - text.get("first_k_dense_replace", 0)) * experts * text["hidden_size"]
+    assert (weight_bytes / 2 - routers) / 1e9 == pytest.approx(billions, abs=precision)  # Routers are in float32.
     assert sum(each.cache_bytes_per_token for each in described.layers) == token_bytes
     if name == "Kimi-K3":
         recent_inputs = 69 * 3 * 3 * 96 * 128 * 4
         assert sum(each.state_bytes for each in described.layers) - recent_inputs == pytest.approx(434e6, abs=0.5e6)
         assert sum(config.activations(92).values()) == 9 * 7168
+
+
+def test_an_fp8_cache_is_half_the_size(tmp_path):
+    raw, *_, token_bytes = MODELS["Llama-3.3-70B"]
+    assert (
+        sum(each.cache_bytes_per_token for each in describe(tmp_path, raw, fp8_cache=True)[1].layers) == token_bytes / 2
+    )

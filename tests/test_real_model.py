@@ -1,13 +1,16 @@
 """SmolLM2, from the Hub."""
 
 import re
+import shutil
 from pathlib import Path
 
 import openai
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from support import quantized, tiny
 from support.processes import Server, Stage, free_port, router
 from support.reference import Reference
 
@@ -53,3 +56,53 @@ def test_a_stage_needs_little_more_than_its_weights_and_cache(split):
                 ratio = (memory(stage, "VmHWM") - empty - cache) / status["weight_bytes"]
                 print(f"layers {status['layers']}: peak memory is {ratio:.2f} x its weights")
                 assert 1 <= ratio <= 1.3
+
+
+def test_packed_weights_stay_packed_while_they_load(tmp_path):
+    """Four wide layers of random codes, on a stage that has already served, so that its libraries are resident."""
+    sizes = dict(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_key_value_heads=4, head_dim=128)
+    small, _ = quantized.build(
+        tmp_path,
+        quantized.w4a16(128),
+        hidden_size=128,
+        intermediate_size=128,
+        head_dim=64,
+        num_attention_heads=2,
+        num_hidden_layers=4,
+    )
+    folder = shutil.copytree(small, tmp_path / "wide")
+    tiny.edit_config(folder, **sizes)
+    shapes = dict(
+        q=(2048, 2048),
+        k=(512, 2048),
+        v=(512, 2048),
+        o=(2048, 2048),
+        gate=(8192, 2048),
+        up=(8192, 2048),
+        down=(2048, 8192),
+    )
+
+    def widen(tensors):
+        for name, tensor in tensors.items():
+            if match := re.search(r"(\w+)_proj\.weight_(packed|scale)", name):
+                outputs, inputs = shapes[match[1]]
+                codes = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
+                tensors[name] = (
+                    codes if match[2] == "packed" else torch.full((outputs, inputs // 128), 0.003).bfloat16()
+                )
+            elif tensor.is_floating_point():
+                tensors[name] = tensor.repeat(*[1] * (tensor.ndim - 1), 16).bfloat16()
+
+    tiny.edit_tensors(folder, widen)
+    stored = (folder / "model.safetensors").stat().st_size
+    with Stage() as stage:
+        with router(small, [stage], "--kv-cache-tokens", 64, dtype="bfloat16") as server:
+            server.ready().complete([5, 6, 7])
+        Path(f"/proc/{stage.process.pid}/clear_refs").write_text("5")  # Resets the peak.
+        empty = memory(stage, "VmRSS")
+        with router(folder, [stage], "--kv-cache-tokens", 64, dtype="bfloat16") as server:
+            server.ready().complete([5, 6, 7])
+            resident, peak = memory(stage, "VmRSS") - empty, memory(stage, "VmHWM") - empty
+    print(f"resident: {resident / stored:.2f} x the checkpoint; peak: {(peak - resident) * 4 / stored:.2f} layers more")
+    assert 0.9 * stored < resident <= 1.15 * stored
+    assert peak - resident <= stored / 4

@@ -1,46 +1,16 @@
 """Every operation in plain torch. Faster implementations subclass these and are tested against them."""
 
-import itertools
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from stagewise_kernels import sampling
 from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
-
-
-class Matrix:
-    """A weight of [outputs, inputs], filled a few rows at a time so that loading needs no second copy."""
-
-    def __init__(self, storage: Tensor) -> None:
-        self.storage = storage
-
-    def fill(self, first_row: int, rows: Tensor) -> None:
-        self.storage[first_row : first_row + len(rows)] = rows
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.storage)
-
-    def rows(self, ids: Tensor) -> Tensor:
-        """Use the matrix as an embedding table."""
-        return functional.embedding(ids, self.storage)
-
-
-class MatrixStack:
-    """One matrix for each expert."""
-
-    def __init__(self, matrices: list[Matrix]) -> None:
-        self.matrices = matrices
-
-    def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
-        """Rows `starts[e]:starts[e + 1]` of `x` go through expert e."""
-        spans = zip(self.matrices, itertools.pairwise(starts.tolist()), strict=True)
-        return torch.cat([matrix(x[start:end]) for matrix, (start, end) in spans if start < end])
+from stagewise_kernels.matrices import DenseMatrix, Matrix, MatrixStack, QuantizedMatrix
+from stagewise_kernels.packing import FP8, Layout, Packing, to_fp8
 
 
 class Ops:
-    """The operations of a model on one device. `dtype` is that of the cache and the wire."""
+    """The operations of a model on one device. `dtype` is that of the wire, and by default of the cache."""
 
     name = "torch"
     capturable = False  # In a CUDA graph.
@@ -54,11 +24,14 @@ class Ops:
         """How a matrix that the checkpoint holds as `stored` is kept in memory."""
         return self.dtype
 
-    def matrix(self, outputs: int, inputs: int, stored: torch.dtype) -> Matrix:
-        return Matrix(torch.empty(outputs, inputs, dtype=self.weight_dtype(stored), device=self.device))
+    def matrix(self, outputs: int, inputs: int, layout: Layout) -> Matrix:
+        """`layout` is a `weight_dtype`, or a packing that suits the kernels."""
+        if isinstance(layout, Packing):
+            return QuantizedMatrix(outputs, inputs, layout, self.activation_dtype, self.device)
+        return DenseMatrix(torch.empty(outputs, inputs, dtype=layout, device=self.device))
 
-    def matrix_stack(self, count: int, outputs: int, inputs: int, stored: torch.dtype) -> MatrixStack:
-        return MatrixStack([self.matrix(outputs, inputs, stored) for _ in range(count)])
+    def matrix_stack(self, count: int, outputs: int, inputs: int, layout: Layout) -> MatrixStack:
+        return MatrixStack([self.matrix(outputs, inputs, layout) for _ in range(count)])
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Return the normalised sum and the sum. May overwrite `residual` with the latter."""
@@ -84,7 +57,9 @@ class Ops:
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
         live = (slots >= 0).nonzero()[:, 0]
         for pages, rows in [(cache.keys, rotated)] + ([] if cache.is_latent else [(cache.values, heads)]):
-            pages.view(-1, kv_heads, dim)[slots[live]] = rows[live, -kv_heads:].to(pages.dtype)
+            new = rows[live, -kv_heads:]
+            new = to_fp8(new.float()) if pages.dtype is FP8 else new.to(pages.dtype)
+            pages.view(torch.uint8).flatten(0, 1)[slots[live]] = new.view(torch.uint8)  # Not every op knows FP8.
         return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
 
     def gate(self, gate_up: Tensor, gating: Gating) -> Tensor:

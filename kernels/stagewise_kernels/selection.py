@@ -67,7 +67,7 @@ def _add_triton(kernels: Kernels, processors: int) -> None:
     from stagewise_kernels.cuda.ops import TritonOps
     from stagewise_kernels.cuda.recurrent import FlaRecurrence
 
-    kernels.ops = TritonOps(kernels.ops.device, kernels.ops.dtype)
+    kernels.ops = TritonOps(kernels.ops.device, kernels.ops.dtype, processors)
     kernels.backends.append(TritonAttention(processors))
     kernels.recurrence = FlaRecurrence()
 

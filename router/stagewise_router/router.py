@@ -43,7 +43,7 @@ class Router:
     async def start(self) -> Engine:
         plan = await startup.plan(self.settings, self._source, self._stages)
         tokenizer = await asyncio.to_thread(Tokenizer, self._text_folder)
-        pipeline = await startup.load(self.settings, self._source, self._stages, plan)
+        pipeline = await startup.load(self.settings, self._stages, plan)
         ring = Ring(self._stages, epoch=secrets.randbits(62) + 1)  # Random, so that no two routers share one.
         await ring.open()
         self._serving = Serving(Engine(pipeline, ring, self.metrics), tokenizer)
@@ -59,7 +59,7 @@ class Router:
     def serving(self) -> Serving:
         """Raises Unavailable, naming the stage at fault, unless the whole ring can serve."""
         if self._serving is None:
-            states = "; ".join(f"{stage} is {stage.state}" for stage in self._stages)
+            states = "; ".join(f"{stage} is {stage.activity}" for stage in self._stages)
             raise Unavailable(f"The server is starting: {states}. Try again when /health answers 200.")
         if self._serving.engine.fault:
             raise Unavailable(self._serving.engine.fault)

@@ -12,6 +12,9 @@ class RouterSettings:
     port: int = 8000
     split: tuple[range, ...] | None = None
     dtype: str = "auto"
+    quantization: str | None = None
+    fp8_cache: bool = False
+    expert_layout: str | None = None
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 256

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stagewise_proto.errors import StagewiseError, gib
+from stagewise_proto.errors import StagewiseError, gib, listing
 from stagewise_proto.groups import is_recurrent
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -22,6 +22,7 @@ _SHORTEST_USEFUL_CONTEXT = 256
 
 @dataclass(frozen=True)
 class Plan:
+    spec: pb.ModelSpec
     model: pb.ModelDescription
     split: tuple[range, ...]
     limits: SchedulerLimits
@@ -45,7 +46,15 @@ class Pipeline:
 async def plan(settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Stage]) -> Plan:
     await together(stage.connect() for stage in stages)
     await _check_links(stages)
-    request = pb.DescribeRequest(model=source, dtype=settings.dtype)
+    spec = pb.ModelSpec(
+        source=source,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        fp8_cache=settings.fp8_cache,
+        expert_layout=settings.expert_layout,
+        random_weights=settings.random_weights,
+    )
+    request = pb.DescribeRequest(model=spec)
     descriptions = await together(stage.reply(stage.stub.Describe(request)) for stage in stages)
     _check_one_checkpoint(stages, descriptions)
     model = max(descriptions, key=lambda each: each.embedding_bytes)  # Devices may hold weights at different widths.
@@ -65,27 +74,28 @@ async def plan(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
     tokens = settings.max_num_batched_tokens or (_STEP_TOKENS_GPU if len(gpus) == len(stages) else _STEP_TOKENS_CPU)
     lanes = len(stages) - len(gpus) + len(set(gpus))
     limits = SchedulerLimits(len(stages), lanes, tokens, min(settings.max_num_seqs, tokens))
-    weights = [placement.weight_bytes(own, part) for own, part in zip(descriptions, split, strict=True)]
+    checks = await together(
+        stage.reply(stage.stub.Check(pb.CheckRequest(model=spec, layers=_message(part))))
+        for stage, part in zip(stages, split, strict=True)
+    )
+    _check_disks(stages, checks)
+    weights = [check.weight_bytes for check in checks]
     Sizing(model, split, limits, MIN_PAGE_SIZE, needed, needed).fit(devices, weights, settings.gpu_memory_utilization)
-    return Plan(model, split, limits, context, needed)
+    return Plan(spec, model, split, limits, context, needed)
 
 
-async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Stage], plan: Plan) -> Pipeline:
+async def load(settings: RouterSettings, stages: Sequence[Stage], plan: Plan) -> Pipeline:
     async def load_stage(stage: Stage, part: range) -> None:
-        stage.state = "loading"
         size = gib(placement.weight_bytes(plan.model, part))
         _log.info("Loading layers %d:%d (%s) on %s, %s", part.start, part.stop, size, stage, stage.info.device.name)
         request = pb.LoadRequest(
-            model=source,
-            dtype=plan.model.dtype,
-            layers=pb.LayerRange(start=part.start, end=part.stop),
+            model=plan.spec,
+            layers=_message(part),
             limits=pb.StepLimits(tokens=plan.limits.tokens, sequences=plan.limits.sequences, context=plan.context),
             attention_backend=settings.attention_backend,
             enforce_eager=settings.enforce_eager,
-            random_weights=settings.random_weights,
         )
-        stage.loaded = await stage.reply(stage.stub.Load(request))
-        stage.state = "loaded"
+        await stage.load(request)
 
     if settings.random_weights:
         _log.warning("--load-format dummy: the weights are random, so the output is noise.")
@@ -121,6 +131,22 @@ async def load(settings: RouterSettings, source: pb.ModelSource, stages: Sequenc
         pools=pools,
         fingerprints=tuple(reply.fingerprint for reply in replies),
     )
+
+
+def _message(part: range) -> pb.LayerRange:
+    return pb.LayerRange(start=part.start, end=part.stop)
+
+
+def _check_disks(stages: Sequence[Stage], checks: Sequence[pb.CheckReply]) -> None:
+    """Stages that share a disk need room for all their shards, and those that share a cache fetch a shard once."""
+    for stage, check in zip(stages, checks, strict=True):
+        sharing = (other for other in checks if other.disk.id == check.disk.id)
+        shards = {(other.disk.path, name): size for other in sharing for name, size in other.downloads.items()}
+        if (needed := sum(shards.values())) > check.disk.free_bytes:
+            raise StagewiseError(
+                f"{stage}: its host must download {gib(needed)} ({listing([name for _, name in shards], 3)}), but "
+                f"{check.disk.path} has {gib(check.disk.free_bytes)} free. Free some, or set HF_HOME to a larger disk."
+            )
 
 
 async def _check_links(stages: Sequence[Stage]) -> None:

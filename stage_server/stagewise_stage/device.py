@@ -55,11 +55,11 @@ def _host_memory() -> tuple[int, int, str]:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         if limit < memory.total:
             free = min(memory.available, limit - psutil.Process().memory_info().rss)
-            return max(0, free), limit, f"{_boot()}/{socket.gethostname()}"
-    return memory.available, memory.total, _boot()
+            return max(0, free), limit, f"{boot_id()}/{socket.gethostname()}"
+    return memory.available, memory.total, boot_id()
 
 
-def _boot() -> str:
+def boot_id() -> str:
     """Containers on one host have different names but the same boot."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

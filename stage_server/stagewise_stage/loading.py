@@ -1,84 +1,111 @@
 """From a model's name to its description, or to a range of its layers in memory."""
 
-import math
-from collections.abc import Collection
+from contextlib import closing
 from typing import Final
 
 import torch
 
 from stagewise_kernels.layout import RecurrentShape
+from stagewise_kernels.packing import FP8
 from stagewise_kernels.reference import Ops
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage import checkpoint
 from stagewise_stage.cache import Groups
+from stagewise_stage.checkpoint import formats, shards
+from stagewise_stage.checkpoint.tensors import Checkpoint, RandomTensors
 from stagewise_stage.models import parse_config
-from stagewise_stage.models.base import Model, ModelConfig
-from stagewise_stage.weights import Manifest, RandomTensors, TensorSource, Weights
+from stagewise_stage.models.base import Model
+from stagewise_stage.progress import Progress
+from stagewise_stage.weights import Manifest, Storage, Weights
 
 DTYPES: Final = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_QUANTIZATION_BITS: Final = {"int4": 4, "fp8": 8}
 
 
-def read_config(source: pb.ModelSource) -> ModelConfig:
-    return parse_config(files.read_config(source))
+class Loader:
+    def __init__(self, spec: pb.ModelSpec, device: torch.device) -> None:
+        self.config = config = parse_config(files.read_config(spec.source))
+        self.dtype = config.dtype if spec.dtype == "auto" else spec.dtype
+        if self.dtype not in DTYPES:
+            raise StagewiseError(f"The dtype {self.dtype!r} is not supported. Set --dtype to one of {listing(DTYPES)}.")
+        if spec.quantization not in ("", *_QUANTIZATION_BITS):
+            raise StagewiseError(f"--quantization must be one of {listing(_QUANTIZATION_BITS)}.")
+        self.layer_shapes = config.layer_shapes(FP8 if spec.fp8_cache else DTYPES[self.dtype])
 
-
-def resolve_dtype(name: str, config: ModelConfig) -> str:
-    name = config.dtype if name == "auto" else name
-    if name not in DTYPES:
-        raise StagewiseError(f"The dtype {name!r} is not supported. Set --dtype to one of {listing(DTYPES)}.")
-    return name
-
-
-def _stored_dtype(config: ModelConfig) -> torch.dtype:
-    return DTYPES.get(config.dtype, torch.float32)
-
-
-def _shapes(config: ModelConfig, layers: range) -> dict[str, checkpoint.Shape]:
-    manifest = Manifest()
-    config.build(layers, manifest)
-    return manifest.shapes
-
-
-def _weight_bytes(config: ModelConfig, layers: range, ops: Ops, without: Collection[str] = ()) -> int:
-    elements = sum(math.prod(shape) for name, shape in _shapes(config, layers).items() if name not in without)
-    return elements * ops.weight_dtype(_stored_dtype(config)).itemsize
-
-
-def describe(config: ModelConfig, dtype: str, ops: Ops) -> pb.ModelDescription:
-    count = config.num_hidden_layers
-    shapes = config.layer_shapes(ops.dtype)
-    groups, ends = Groups(shapes), _shapes(config, range(0)) | _shapes(config, range(count, count))
-    return pb.ModelDescription(
-        dtype=dtype,
-        vocab_size=config.vocab_size,
-        max_positions=config.max_positions,
-        groups=groups.rules,
-        layers=[
-            pb.Layer(
-                weight_bytes=_weight_bytes(config, range(i, i + 1), ops, without=ends),
-                group=groups.of_layer[i],
-                cache_bytes_per_token=0 if isinstance(shape, RecurrentShape) else shape.bytes_per_token,
-                state_bytes=shape.state_bytes if isinstance(shape, RecurrentShape) else 0,
+        stored, dtype = formats.parse(config.quantization_config), DTYPES.get(config.dtype, torch.float32)
+        self._source = RandomTensors(dtype, device) if spec.random_weights else Checkpoint(spec.source)
+        quantization = "" if stored.readers else spec.quantization
+        self._storage = Storage(self._source, dtype, stored, quantization, spec.expert_layout, spec.random_weights)
+        weights = Weights(Ops(device, dtype), self._storage)
+        typical = stored.typical(weights.place("", 128, 128))
+        if typical and _QUANTIZATION_BITS.get(spec.quantization, typical.bits) != typical.bits:
+            raise StagewiseError(
+                f"{spec.source.name} is already quantized, to {typical.bits} bits ({stored.method}). "
+                "Leave out --quantization, or use the model's 16-bit checkpoint."
             )
-            for i, shape in enumerate(shapes)
-        ],
-        embedding_bytes=_weight_bytes(config, range(0), ops),
-        head_bytes=_weight_bytes(config, range(count, count), ops),
-        tied_embedding=config.tie_word_embeddings,
-    )
+        if weights.holds(config.head_name):  # A fine-tune may have trained its own head and left the config tied.
+            self.config = config.model_copy(update={"tie_word_embeddings": False})
 
+    def layers(self, wanted: pb.LayerRange) -> range:
+        count = self.config.num_hidden_layers
+        if not wanted.start < wanted.end <= count:
+            raise StagewiseError(f"Layers {wanted.start}:{wanted.end} are not within 0:{count}.")
+        return range(wanted.start, wanted.end)
 
-def load(request: pb.LoadRequest, config: ModelConfig, layers: range, ops: Ops) -> tuple[Model, int]:
-    """Return the layers and the bytes of their weights."""
-    source: TensorSource
-    if request.random_weights:
-        source = RandomTensors(_shapes(config, layers), _stored_dtype(config), ops.device)
-    else:
-        source = stored = checkpoint.Checkpoint(request.model)
-        if stored.has(config.head_name):  # A fine-tune may have trained its own head and left the config tied.
-            config = config.model_copy(update={"tie_word_embeddings": False})
-        known = _shapes(config, range(config.num_hidden_layers))
-        stored.require(_shapes(config, layers), lambda name: name in known or config.skips(name))
-    return config.build(layers, Weights(ops, source)), _weight_bytes(config, layers, ops)
+    def describe(self, ops: Ops) -> pb.ModelDescription:
+        config, count = self.config, self.config.num_hidden_layers
+        groups = Groups(self.layer_shapes)
+        embedding, head = (self._manifest(range(end, end), ops).nbytes for end in (0, count))
+        sizes = [self._manifest(range(i, i + 1), ops).nbytes for i in range(count)]
+        sizes[-1] -= head
+        sizes[0] -= 0 if count == 1 and config.tie_word_embeddings else embedding
+        return pb.ModelDescription(
+            dtype=self.dtype,
+            vocab_size=config.vocab_size,
+            max_positions=config.max_positions,
+            groups=groups.rules,
+            layers=[
+                pb.Layer(
+                    weight_bytes=size,
+                    group=group,
+                    cache_bytes_per_token=0 if isinstance(shape, RecurrentShape) else shape.bytes_per_token,
+                    state_bytes=shape.state_bytes if isinstance(shape, RecurrentShape) else 0,
+                )
+                for size, group, shape in zip(sizes, groups.of_layer, self.layer_shapes, strict=True)
+            ],
+            embedding_bytes=embedding,
+            head_bytes=head,
+            tied_embedding=config.tie_word_embeddings,
+        )
+
+    def check(self, layers: range, ops: Ops) -> pb.CheckReply:
+        manifest = self._checked(layers, ops)
+        if isinstance(self._source, Checkpoint) and (downloads := self._source.downloads(manifest.needs)):
+            return pb.CheckReply(weight_bytes=manifest.nbytes, downloads=downloads, disk=shards.cache_disk())
+        return pb.CheckReply(weight_bytes=manifest.nbytes)
+
+    def load(self, layers: range, ops: Ops, progress: Progress) -> tuple[Model, int]:
+        """Return the layers and the bytes of their weights."""
+        manifest, weights = self._checked(layers, ops), Weights(ops, self._storage, progress)
+        if isinstance(self._source, RandomTensors):
+            self._source.needs = manifest.needs
+        else:
+            self._source.fetch(manifest.needs, progress)
+        progress.begin("loading", manifest.nbytes)
+        with closing(self._source):
+            return self.config.build(layers, weights), manifest.nbytes
+
+    def _manifest(self, layers: range, ops: Ops) -> Manifest:
+        manifest = Manifest(ops, self._storage)
+        self.config.build(layers, manifest)
+        return manifest
+
+    def _checked(self, layers: range, ops: Ops) -> Manifest:
+        manifest = self._manifest(layers, ops)
+        if isinstance(self._source, Checkpoint):
+            self._source.inspect(manifest.needs)  # Names tell which shards matter, and their headers settle formats.
+            manifest, whole = self._manifest(layers, ops), self._manifest(range(self.config.num_hidden_layers), ops)
+            known = whole.needs.keys() | whole.spares
+            self._source.require(manifest.needs, lambda name: name in known or self.config.skips(name))
+        return manifest

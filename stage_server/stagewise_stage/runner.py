@@ -12,11 +12,13 @@ from stagewise_kernels import selection
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage import checkpoint, loading, steps
+from stagewise_stage import steps
 from stagewise_stage.cache import BackendMap, CacheTensors, Groups
 from stagewise_stage.graphs import DecodeGraphs
+from stagewise_stage.loading import DTYPES, Loader
 from stagewise_stage.metadata import Metadata
 from stagewise_stage.models.base import Activations, Batch
+from stagewise_stage.progress import Progress
 from stagewise_stage.transfers import CudaTransfers, Pending, Transfers
 
 _log = logging.getLogger(__name__)
@@ -30,28 +32,27 @@ class Runner:
     _rules: steps.StepRules
     _graphs: DecodeGraphs | None
 
-    def __init__(self, request: pb.LoadRequest, device: torch.device, threads: int) -> None:
-        self._config = config = loading.read_config(request.model)
-        self._source, self._limits, self._device = request.model, request.limits, device
-        self._layers = layers = range(request.layers.start, request.layers.end)
-        if not layers or layers.stop > config.num_hidden_layers:
-            raise StagewiseError(f"Layers {layers.start}:{layers.stop} are not within 0:{config.num_hidden_layers}.")
+    def __init__(self, request: pb.LoadRequest, device: torch.device, threads: int, progress: Progress) -> None:
+        loader = Loader(request.model, device)
+        self._config = config = loader.config
+        self._spec, self._limits, self._device = request.model, request.limits, device
+        self._layers = layers = loader.layers(request.layers)
         if not 0 < self._limits.sequences <= self._limits.tokens or self._limits.context < 2:
             raise StagewiseError("Step limits must allow a sequence, a token for each sequence, and two positions.")
         self.is_last = layers.stop == config.num_hidden_layers
-        self.dtype = loading.resolve_dtype(request.dtype, config)
+        self.dtype = loader.dtype
 
-        kernels = selection.select(device, loading.DTYPES[self.dtype], threads, request.attention_backend)
+        kernels = selection.select(device, DTYPES[self.dtype], threads, request.attention_backend)
         torch.set_num_threads(kernels.torch_threads)
         self._ops = kernels.ops
-        shapes = config.layer_shapes(self._ops.dtype)
+        shapes = loader.layer_shapes
         self._shapes, self._groups = {layer: shapes[layer] for layer in layers}, Groups(shapes)
         self._backends = BackendMap(self._shapes, self._groups, kernels, request.attention_backend)
         if kernels.slow_because:
             _log.warning("Using the slow torch reference: %s.", kernels.slow_because)
         self._with_graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
         self._transfers = CudaTransfers(device) if device.type == "cuda" else Transfers()
-        self._model, weight_bytes = loading.load(request, config, layers, self._ops)
+        self._model, weight_bytes = loader.load(layers, self._ops, progress)
         self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple))
         self.loaded = pb.LoadReply(
             layers=request.layers,
@@ -83,7 +84,7 @@ class Runner:
         # Largest first, so that the smaller graphs fit in its memory.
         for size in reversed(self._graphs.sizes) if self._graphs else [1]:
             self._rehearse([1] * size)
-        identity = sorted(checkpoint.digests(self._source).items()), self._layers, self.dtype
+        identity = self._spec.SerializeToString(), self._layers, self.loaded.load_id
         self.fingerprint = hashlib.sha256(repr(identity).encode() + secrets.token_bytes(16)).digest()
 
     def check(self, step: pb.Step) -> steps.CheckedStep:

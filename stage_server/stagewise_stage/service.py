@@ -13,14 +13,17 @@ import grpc
 import torch
 
 from stagewise_kernels import selection
+from stagewise_kernels.reference import Ops
 from stagewise_proto import PROTOCOL_REVISION, VERSION
 from stagewise_proto.channels import CHANNEL_OPTIONS, Address
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageServicer, StageStub
-from stagewise_stage import checkpoint, loading
+from stagewise_stage.checkpoint import shards
 from stagewise_stage.device import describe_device, open_device
 from stagewise_stage.epoch import Epoch, LinkError
+from stagewise_stage.loading import DTYPES, Loader
+from stagewise_stage.progress import Progress
 from stagewise_stage.runner import Runner
 
 _log = logging.getLogger(__name__)
@@ -64,9 +67,10 @@ class StageService(StageServicer):
         self._changing = threading.Lock()
         self._runner: Runner | None = None
         self._epoch: Epoch | None = None
+        self._progress: Progress | None = None
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.StageInfo:
-        runner, epoch, pinned = self._runner, self._open_epoch(), self._settings.layers
+        runner, epoch, pinned, progress = self._runner, self._open_epoch(), self._settings.layers, self._progress
         return pb.StageInfo(
             stage_id=self._id,
             protocol_revision=PROTOCOL_REVISION,
@@ -77,16 +81,20 @@ class StageService(StageServicer):
             loaded=runner.loaded if runner else None,
             epoch=epoch.number if epoch else 0,
             steps_done=epoch.steps_done if epoch else 0,
+            progress=progress.report() if progress else None,
         )
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ModelDescription:
         with _reported(context):
-            config = loading.read_config(request.model)
-            dtype = loading.resolve_dtype(request.dtype, config)
-            ops = selection.select(self._device, loading.DTYPES[dtype], threads=1).ops
-            description = loading.describe(config, dtype, ops)
-            description.digests.update(checkpoint.digests(request.model))
+            loader, ops = self._loader(request.model)
+            description = loader.describe(ops)
+            description.digests.update(shards.digests(request.model.source))
             return description
+
+    def Check(self, request: pb.CheckRequest, context: grpc.ServicerContext) -> pb.CheckReply:
+        with _reported(context):
+            loader, ops = self._loader(request.model)
+            return loader.check(loader.layers(request.layers), ops)
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.StageInfo:
         with _reported(context), grpc.insecure_channel(str(Address.parse(request.address)), CHANNEL_OPTIONS) as channel:
@@ -105,8 +113,12 @@ class StageService(StageServicer):
             if pinned and layers != pinned:
                 raise StagewiseError(f"It was started with --layers {pinned.start}:{pinned.stop} and loads no others.")
             self._runner = self._epoch = None
-            self._runner = self._compute.submit(self._load, request).result()
-            _log.info("Loaded layers %d:%d of %s", layers.start, layers.stop, request.model.name)
+            self._progress = progress = Progress(wanted=context.is_active)
+            try:
+                self._runner = self._compute.submit(self._load, request, progress).result()
+            finally:
+                self._progress = None
+            _log.info("Loaded layers %d:%d of %s", layers.start, layers.stop, request.model.source.name)
             return self._runner.loaded
 
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> pb.AllocateReply:
@@ -137,6 +149,10 @@ class StageService(StageServicer):
                 epoch.receive(frame, request_iterator)
             return pb.ForwardReply()
 
+    def _loader(self, spec: pb.ModelSpec) -> tuple[Loader, Ops]:
+        loader = Loader(spec, self._device)
+        return loader, selection.select(self._device, DTYPES[loader.dtype], threads=1).ops
+
     def _loaded(self, load_id: str) -> Runner:
         if self._runner is None or self._runner.loaded.load_id != load_id:
             raise StagewiseError("Another router has loaded it meanwhile. Stop that router, or use other stages.")
@@ -159,8 +175,8 @@ class StageService(StageServicer):
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def _load(self, request: pb.LoadRequest) -> Runner:
+    def _load(self, request: pb.LoadRequest, progress: Progress) -> Runner:
         gc.collect()  # The old weights must be gone before the new ones come.
         torch.cuda.empty_cache()
         request.attention_backend = self._settings.attention_backend or request.attention_backend
-        return Runner(request, self._device, self._settings.threads)
+        return Runner(request, self._device, self._settings.threads, progress)

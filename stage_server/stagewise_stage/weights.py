@@ -1,148 +1,166 @@
 """The factory through which a model gets its weights.
 
-A model is built twice: against a `Manifest`, which notes names and shapes and allocates nothing, and, once
+A model is built twice: against a `Manifest`, which notes names, shapes and sizes and allocates nothing, and, once
 the checkpoint has been checked against those, against `Weights`.
 """
 
 import copy
 import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from stagewise_kernels.reference import Matrix, MatrixStack, Ops
-from stagewise_stage.checkpoint import Shape
+from stagewise_kernels.matrices import DenseMatrix, Matrix
+from stagewise_kernels.packing import Packing, as_dense
+from stagewise_kernels.reference import Ops
+from stagewise_stage.checkpoint.formats import Formats, at_load
+from stagewise_stage.checkpoint.readers import Place, Reader
+from stagewise_stage.checkpoint.tensors import Need, TensorSource
+from stagewise_stage.products import Builder, GroupedProduct, Part, Product
+from stagewise_stage.progress import Progress
+
+_MATRIX_SUFFIXES = "weight", "weight_packed", "weight_scale", "qweight", "scales"
 
 
-class TensorSource(Protocol):
-    def dtype(self, name: str) -> torch.dtype: ...
+@dataclass(frozen=True)
+class Storage:
+    """How a model's weights are stored, and what to make of them."""
 
-    def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """Yield (index, slice) along the first dimension."""
-
-
-class RandomTensors:
-    """For measuring speed without a checkpoint. Seeded by name, so that every split is the same model."""
-
-    _BLOCK_ELEMENTS = 1 << 24
-
-    def __init__(self, shapes: Mapping[str, Shape], dtype: torch.dtype, device: torch.device) -> None:
-        self._shapes, self._dtype, self._device = shapes, dtype, device
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._dtype
-
-    def blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        rows, *rest = self._shapes[name]
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        mean, spread = (0.0, max(rest) ** -0.5) if rest else (float("norm" in name), 0.02)
-        step = max(1, self._BLOCK_ELEMENTS // math.prod(rest))
-        for first in range(0, rows, step):
-            block = torch.empty(min(step, rows - first), *rest, dtype=self._dtype, device=self._device)
-            yield first, block.normal_(mean, spread, generator=generator)
+    source: TensorSource
+    dtype: torch.dtype  # According to its config.
+    formats: Formats = field(default_factory=Formats)
+    quantization: str = ""
+    expert_layout: str = ""
+    imitate: bool = False  # The source is plain, and is packed as `formats` would be.
 
 
 @dataclass(frozen=True)
 class Linear:
-    matrix: Matrix
+    product: Product
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.matrix(x)
+        out = self.product(x)
         return out if self.bias is None else out.add_(self.bias)
 
 
 class Weights:
-    def __init__(self, ops: Ops, source: TensorSource) -> None:
-        self.ops = ops
-        self._source = source
-        self._prefix = ""
+    """A module is a matrix's name less its suffix, such as `o_proj`."""
+
+    def __init__(self, ops: Ops, storage: Storage, progress: Progress | None = None) -> None:
+        self.ops, self.storage = ops, storage
+        self.prefix = ""
+        self._builder = Builder(ops, progress or Progress())
 
     def at(self, path: str) -> Self:
         """The same factory, with names relative to `path`."""
         scoped = copy.copy(self)
-        scoped._prefix = f"{self._prefix}{path}."
+        scoped.prefix = f"{self.prefix}{path}."
         return scoped
+
+    def has(self, name: str) -> bool:
+        return self.storage.source.has(self.prefix + name)
+
+    def holds(self, module: str) -> bool:
+        return any(self.has(f"{module}.{suffix}") for suffix in _MATRIX_SUFFIXES)
+
+    def has_stray_bias(self, module: str) -> bool:
+        """Some GPTQ tools give every matrix a bias."""
+        return self.storage.formats.method == "gptq" and self.has(f"{module}.bias")
+
+    def place(self, stem: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Place:
+        storage = self.storage
+        return Place(storage.source, self.prefix + stem, outputs, inputs, self.ops.device, storage.dtype, expert)
+
+    def reader(self, module: str, outputs: int, inputs: int, expert: tuple[int, int] | None = None) -> Reader:
+        stored = Formats() if self.storage.imitate else self.storage.formats
+        return stored.reader(self.place(f"{module}.", outputs, inputs, expert))
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A small tensor, as it is stored. By default it has the activations' type."""
-        tensor = torch.empty(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)
-        for first, block in self._source.blocks(self._prefix + name):
-            tensor[first : first + len(block)] = block
-        return tensor
+        tensor = self.storage.source.read(self.prefix + name).reshape(shape)
+        return tensor.to(self.ops.device, dtype or self.ops.activation_dtype, copy=True)
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
-        """Stack tensors of the given heights, so that one product serves them all."""
-        matrix = self.ops.matrix(sum(parts.values()), inputs, self._stored(list(parts)))
-        self._fill(matrix, parts)
-        return matrix
+    def dense(self, module: str, outputs: int, inputs: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A small matrix, dequantized if need be."""
+        reader = self.reader(module, outputs, inputs)
+        rows = as_dense(reader.rows(0, outputs))
+        rows = rows if reader.order is None else rows[:, reader.order.argsort()]
+        return rows.to(dtype or self.ops.activation_dtype, copy=True).contiguous()
 
-    def linear(self, parts: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
-        matrix = self.matrix({f"{name}.weight": outputs for name, outputs in parts.items()}, inputs)
-        biases = torch.cat([self.tensor(f"{name}.bias", size) for name, size in parts.items()]) if bias else None
-        return Linear(matrix, biases)
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        return self._builder.matrix([self._part(self.reader(module, rows, width), is_table=True)])
 
-    def experts(self, count: int, parts: Mapping[str, int], inputs: int) -> MatrixStack:
-        """From tensors named `N.part.weight` for each expert N."""
-        each = _expert_parts(count, parts)
-        stack = self.ops.matrix_stack(
-            count, sum(parts.values()), inputs, self._stored([n for own in each for n in own])
-        )
-        for matrix, own in zip(stack.matrices, each, strict=True):
-            self._fill(matrix, own)
-        return stack
+    def linear(self, parts: Mapping[str, int], inputs: int, bias: bool = False, is_head: bool = False) -> Linear:
+        """Stack modules of the given heights, so that one product serves them all."""
+        product = self._product([self._part(self.reader(*each, inputs), is_head) for each in parts.items()])
+        if not (bias or any(map(self.has_stray_bias, parts))):
+            return Linear(product, None)
+        return Linear(product, torch.cat([self.tensor(f"{name}.bias", size) for name, size in parts.items()]))
 
-    def fused_experts(self, name: str, count: int, outputs: int, inputs: int, interleaved: bool = False) -> MatrixStack:
-        """From one tensor of [experts, inputs, outputs]. Interleaved gate and up outputs become two halves."""
-        stack = self.ops.matrix_stack(count, outputs, inputs, self._stored([name]))
-        for first, block in self._source.blocks(self._prefix + name):
-            for matrix, own in zip(stack.matrices[first:], block, strict=False):
-                matrix.fill(0, (halves(own) if interleaved else own).T)
-        return stack
+    def experts(self, readers: Sequence[Sequence[Reader]]) -> GroupedProduct:
+        """Each expert's readers are stacked likewise."""
+        return self._grouped_product([[self._part(reader, is_expert=True) for reader in own] for own in readers])
 
-    def _stored(self, names: Sequence[str]) -> torch.dtype:
-        dtypes = {self._source.dtype(self._prefix + name) for name in names}
-        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+    def _product(self, parts: Sequence[Part]) -> Product:
+        return self._builder.product(parts)
 
-    def _fill(self, matrix: Matrix, parts: Mapping[str, int]) -> None:
-        offset = 0
-        for name, outputs in parts.items():
-            for first, block in self._source.blocks(self._prefix + name):
-                matrix.fill(offset + first, block)
-            offset += outputs
+    def _grouped_product(self, experts: Sequence[Sequence[Part]]) -> GroupedProduct:
+        return self._builder.grouped_product(experts)
 
-
-def halves(interleaved: Tensor) -> Tensor:
-    """The even entries of the last dimension, then the odd ones."""
-    return torch.cat([interleaved[..., 0::2], interleaved[..., 1::2]], -1)
-
-
-def _expert_parts(count: int, parts: Mapping[str, int]) -> list[dict[str, int]]:
-    return [{f"{expert}.{name}.weight": outputs for name, outputs in parts.items()} for expert in range(count)]
+    def _part(self, reader: Reader, is_table: bool = False, is_expert: bool = False) -> Part:
+        storage, inputs, stored = self.storage, reader.place.inputs, reader.layout
+        layout = stored
+        if storage.quantization:
+            layout = at_load(storage.quantization, inputs, is_table)
+        elif storage.imitate and not is_table and (typical := storage.formats.typical(reader.place)):
+            layout = typical if is_expert or typical.codes != "fp4" else stored  # MXFP4 is used for experts alone.
+        if isinstance(layout, Packing) and layout.suits_kernels(inputs):
+            return Part(reader, layout)
+        return Part(reader, self.ops.weight_dtype(torch.float32 if isinstance(stored, Packing) else stored))
 
 
 class Manifest(Weights):
-    def __init__(self) -> None:
-        self.ops = Ops(torch.device("cpu"), torch.float32)
-        self.shapes: dict[str, Shape] = {}
-        self._prefix = ""
+    def __init__(self, ops: Ops, storage: Storage) -> None:
+        super().__init__(copy.copy(ops), storage)
+        self.ops.device = torch.device("cpu")
+        self.needs: dict[str, Need] = {}
+        self.spares: set[str] = set()
+        self._sizes: list[int] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self.shapes[self._prefix + name] = shape
+        self.needs[self.prefix + name] = Need(shape)
+        return self._stand_in(shape, dtype)
+
+    def dense(self, module: str, outputs: int, inputs: int, dtype: torch.dtype | None = None) -> Tensor:
+        self._note(self.reader(module, outputs, inputs))
+        return self._stand_in((outputs, inputs), dtype)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        self._product([self._part(self.reader(module, rows, width), is_table=True)])
+        return DenseMatrix(torch.empty(0))
+
+    def _product(self, parts: Sequence[Part]) -> Product:
+        for part in parts:
+            self._note(part.reader)
+            self._sizes.append(part.nbytes)
+        return lambda x: x
+
+    def _grouped_product(self, experts: Sequence[Sequence[Part]]) -> GroupedProduct:
+        self._product([part for parts in experts for part in parts])
+        return lambda x, starts: x
+
+    def _note(self, reader: Reader) -> None:
+        self.needs.update(reader.needs)
+        self.spares.update(reader.spares)
+
+    def _stand_in(self, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        self._sizes.append(math.prod(shape) * (dtype or self.ops.activation_dtype).itemsize)
         return torch.zeros(()).expand(shape)  # Not a meta tensor: arithmetic on those imports torch's compiler.
-
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
-        self.shapes.update({self._prefix + name: (outputs, inputs) for name, outputs in parts.items()})
-        return Matrix(torch.empty(0))
-
-    def experts(self, count: int, parts: Mapping[str, int], inputs: int) -> MatrixStack:
-        self.matrix({name: size for own in _expert_parts(count, parts) for name, size in own.items()}, inputs)
-        return MatrixStack([])
-
-    def fused_experts(self, name: str, count: int, outputs: int, inputs: int, interleaved: bool = False) -> MatrixStack:
-        self.shapes[self._prefix + name] = (count, inputs, outputs)
-        return MatrixStack([])

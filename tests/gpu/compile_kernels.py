@@ -18,7 +18,7 @@ from stagewise_kernels.cuda.ops import TritonOps
 from stagewise_kernels.cuda.recurrent import FlaRecurrence
 from stagewise_kernels.layout import AttentionShape, SamplingRows
 from stagewise_kernels.recurrent import Inputs
-from support.batches import GATINGS, ROPES, paged_batch, rope_case
+from support.batches import GATINGS, PACKINGS, ROPES, fp8_case, paged_batch, rope_case
 
 # The shapes of Llama 3, gpt-oss, Llama 4, Qwen3-Next and DeepSeek, and the widest in float32.
 SHAPES = [
@@ -54,7 +54,7 @@ def main(architecture):
         assert backend.refusal(shape) is None
         layout, cache, queries, sinks, _ = paged_batch([(1, 20), (2, 2)], shape, 16)
         backend.prepare(layout)(queries, cache, 1.0, sinks)
-    ops, x, ones = TritonOps(torch.device("cpu"), torch.bfloat16), torch.ones(1, 8192).bfloat16(), torch.ones(4)
+    ops, x, ones = TritonOps(torch.device("cpu"), torch.bfloat16, 100), torch.ones(1, 8192).bfloat16(), torch.ones(4)
     ops.add_rms_norm(x, None, x, 1e-5)
     ops.add_rms_norm(x, x, x, 1e-5)
     for gating in GATINGS:
@@ -63,8 +63,23 @@ def main(architecture):
         qkv, *arguments, new_cache = rope_case(*case, torch.bfloat16)
         ops.rope_and_cache(qkv.bfloat16(), *arguments, new_cache()[1])
     for dtype, rows in (torch.bfloat16, 4), (torch.bfloat16, 2000), (torch.float32, 4):
-        stack = TritonOps(ops.device, dtype).matrix_stack(32, 128, 2880, dtype)
-        stack(torch.empty(rows, 2880, dtype=dtype), ones.int())
+        stack = TritonOps(ops.device, dtype, 100).matrix_stack(32, 128, 2880, dtype)
+        stack.multiply(x.to(dtype), torch.empty(rows, 2880, dtype=dtype), ones.int())
+    awq, *_, mxfp4, nf4, fp8 = PACKINGS
+    for packing, dtype, counts in (
+        (awq, torch.float16, (1, 32, 200)),
+        (PACKINGS[3], torch.bfloat16, (1,)),
+        (nf4, torch.bfloat16, (32,)),
+        (fp8, torch.float32, (1,)),
+    ):
+        matrix = TritonOps(ops.device, dtype, 100).matrix(128, 8192, packing)
+        for rows in counts:
+            matrix(torch.empty(rows, 8192, dtype=dtype))
+    for packing, rows in (mxfp4, 4), (fp8, 2000):
+        ops.matrix_stack(32, 128, 2880, packing).multiply(x, torch.empty(rows, 2880).bfloat16(), ones.int())
+    ops.rope_and_cache(*fp8_case()[0])
+    layout, cache, queries, _, _ = paged_batch([(1, 20)], SHAPES[0], 16, fp8=True)
+    backend.prepare(layout)(queries, cache, 1.0, None)
     rows, states = torch.ones(2, 4, 128), torch.ones(2, 4, 128, 128)
     FlaRecurrence().step(Inputs(rows, rows, rows, rows, rows[..., 0]), states, ones.int())
     FlaRecurrence().scan(Inputs(rows, rows, rows, rows, rows[..., 0]), states, ones.int(), [2])

@@ -6,9 +6,21 @@ import torch
 
 from stagewise_kernels import selection
 from stagewise_kernels.layout import AttentionShape, SamplingRows
+from stagewise_kernels.packing import Packed
 from stagewise_kernels.reference import Ops
 from stagewise_kernels.sampling import noise_keys
-from support.batches import GATINGS, PADDING, REACHES, ROPES, assert_rounds_to, paged_batch, rope_case
+from support.batches import (
+    GATINGS,
+    PACKINGS,
+    PADDING,
+    REACHES,
+    ROPES,
+    assert_rounds_to,
+    fp8_case,
+    paged_batch,
+    random_packed,
+    rope_case,
+)
 
 MIXED = [(1, 1), (1, 65), PADDING, (1, 203), (2, 2), (1, 40), (70, 70), PADDING, (47, 190)]
 DECODES = [(1, 700), (1, 64), PADDING]
@@ -16,12 +28,12 @@ DECODES = [(1, 700), (1, 64), PADDING]
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
 def dtype(request):
-    torch.manual_seed(0)
     return request.param
 
 
 @pytest.fixture
 def kernels(device, dtype):
+    torch.manual_seed(0)
     kernels = selection.select(torch.device(device), dtype, threads=1, backend="triton")
     assert kernels.ops.name == kernels.backends[0].name == "triton"
     return kernels
@@ -70,11 +82,60 @@ def test_grouped_matmul(kernels, device, dtype, counts, inputs):
     expected = torch.cat(
         [rows.double() @ weight.double().T for rows, weight in zip(x.split(counts), weights, strict=True)]
     )
-    assert_rounds_to(stack(x.to(device), starts.to(device)), expected)
+    out = torch.empty(expected.shape, dtype=dtype, device=device)
+    stack.multiply(out, x.to(device), starts.to(device))
+    assert_rounds_to(out, expected)
 
 
-def assert_attends(kernels, device, sequences, shape, page_size=16):
-    layout, cache, queries, sinks, expected = paged_batch(sequences, shape, page_size, device)
+def fill(matrix, weight, device):
+    for first in range(0, len(weight), 50):
+        rows = weight[first : first + 50]
+        matrix.fill(first, Packed(rows.packing, *(each.to(device) for each in rows.tensors())))
+
+
+every_packing = pytest.mark.parametrize(
+    ("packing", "dtype"),
+    [(packing, [torch.float16, torch.bfloat16, torch.float32][i % 3]) for i, packing in enumerate(PACKINGS)],
+    ids=str,
+)
+
+
+@every_packing
+def test_quantized_matmul(kernels, device, dtype, packing):
+    """A decode that is split, a batch, and a prefill that goes through dequantized weights."""
+    for rows, outputs, inputs in (3, 70, 2176), (20, 136, 200), (130, 70, 200):
+        weight, x = random_packed(packing, outputs, inputs), torch.randn(rows, inputs).to(dtype)
+        matrix, ids = kernels.ops.matrix(outputs, inputs, packing), torch.randperm(outputs).int()
+        fill(matrix, weight, device)
+        assert_rounds_to(matrix(x.to(device)), x.double() @ weight.dequantize().double().T)
+        assert torch.equal(matrix.rows(ids.to(device)).cpu(), weight.dequantize()[ids].to(dtype))
+
+
+@every_packing
+def test_grouped_quantized_matmul(kernels, device, dtype, packing):
+    for counts in [0, 1, 0, 17, 2], [70, 0, 3]:
+        weights = [random_packed(packing, 72, 160) for _ in counts]
+        stack = kernels.ops.matrix_stack(len(counts), 72, 160, packing)
+        for matrix, weight in zip(stack.matrices, weights, strict=True):
+            fill(matrix, weight, device)
+        x, starts = torch.randn(sum(counts), 160).to(dtype), torch.tensor([0, *counts]).cumsum(0).int()
+        parts = zip(x.split(counts), weights, strict=True)
+        out = torch.empty(len(x), 72, dtype=dtype, device=device)
+        stack.multiply(out, x.to(device), starts.to(device))
+        assert_rounds_to(out, torch.cat([rows.double() @ weight.dequantize().double().T for rows, weight in parts]))
+
+
+def test_an_fp8_cache(kernels, device, dtype):
+    arguments, expected = fp8_case(device)
+    kernels.ops.rope_and_cache(*arguments)
+    for pages in arguments[-1].keys, arguments[-1].values:
+        assert torch.equal(pages.view(torch.uint8).view(16, 64), expected)
+    for shape in AttentionShape(6, 2, 64, dtype), AttentionShape(3, 1, 56, dtype, latent=48):
+        assert_attends(kernels, device, [(1, 103), PADDING, (7, 90)], shape, fp8=True)
+
+
+def assert_attends(kernels, device, sequences, shape, page_size=16, fp8=False):
+    layout, cache, queries, sinks, expected = paged_batch(sequences, shape, page_size, device, fp8=fp8)
     assert_rounds_to(kernels.backends[0].prepare(layout)(queries, cache, shape.head_dim**-0.5, sinks), expected)
 
 

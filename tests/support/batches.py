@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from stagewise_kernels.layout import Gating, LayerCache, PagedLayout, Rotation
+from stagewise_kernels.packing import FP8, Packed, Packing
 
 PADDING = (1, 0)  # A sequence that only pads the batch.
 GATINGS = [Gating(), Gating("clamped", 1.702, 7.0), Gating("situ", 4.0, 25.0)]
@@ -16,11 +17,21 @@ ROPES = [
     (4, 2, 64, 0, False, 0),
     (5, 1, 80, 8, True, 64),
 ]
+PACKINGS = [
+    Packing("int4", 128, torch.float16, zeros=True),
+    Packing("int4", 32, torch.bfloat16),
+    Packing("int4", 48, torch.float32, zeros=True),
+    Packing("int8", 64, torch.float16),
+    Packing("int8", 1 << 20, torch.float32, zeros=True),
+    Packing("fp4", 32, torch.uint8),
+    Packing("nf4", 64, torch.float32),
+    Packing("fp8", 128, torch.float32),
+]
 # What the hybrid families add to plain attention.
 REACHES = [{"window": 37, "sinks": True}, {"window": 1}, {"chunk": 32}, {"chunk": 20}, {"sinks": True}]
 
 
-def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
+def paged_batch(sequences, shape, page_size, device="cpu", seed=0, fp8=False):
     """`sequences` holds (new tokens, context length). Returns layout, cache, queries, sinks and expected output.
 
     The expected output is torch's own attention over the unpaged keys, in float64. Pages that a window or chunk has
@@ -44,7 +55,7 @@ def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
             continue
         positions = torch.arange(context)
         where = pages[first_page + positions // page_size] * page_size + positions % page_size
-        k, v = torch.randn(2, context, shape.kv_heads, shape.head_dim).to(shape.dtype)
+        k, v = torch.randn(2, context, shape.kv_heads, shape.head_dim).to(FP8 if fp8 else shape.dtype).to(shape.dtype)
         v = k[..., -value_dim:] if shape.latent else v
         slots.append(where[-new:])
         own = positions[-new:, None]
@@ -77,7 +88,7 @@ def paged_batch(sequences, shape, page_size, device="cpu", seed=0):
         window=shape.window,
         chunk=shape.chunk,
     )
-    keys, values = (each.unflatten(0, (-1, page_size)).to(device) for each in (keys, values))
+    keys, values = (each.unflatten(0, (-1, page_size)).to(device, FP8 if fp8 else None) for each in (keys, values))
     cache = LayerCache(keys, keys[..., -value_dim:] if shape.latent else values)
     return layout, cache, torch.cat(queries).to(device), sinks.to(device) if shape.sinks else None, torch.cat(expected)
 
@@ -93,6 +104,32 @@ def rope_case(heads, kv_heads, dim, pairs, interleaved, latent, dtype, device="c
         return memory, LayerCache(memory[0, 1:], memory[0, 1:, ..., -latent:] if latent else memory[1, 1:])
 
     return qkv, Rotation(angles.cos(), angles.sin(), interleaved), slots, new_cache
+
+
+def random_packed(packing, outputs, inputs):
+    """Every code and zero, with scales that keep each output near 1."""
+    codes = torch.randint(256, (outputs, inputs * packing.bits // 8), dtype=torch.uint8)
+    if packing.codes == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN.
+    size = {"int4": 8, "int8": 128, "fp4": 4, "nf4": 1, "fp8": 128}[packing.codes]
+    scales = (0.2 + torch.rand(outputs, packing.groups(inputs))) / (size * inputs**0.5)
+    scales = (scales.log2() + 127 if packing.scale_dtype is torch.uint8 else scales).to(packing.scale_dtype)
+    zeros = torch.randint(1 << packing.bits, scales.shape, dtype=torch.uint8) if packing.zeros else None
+    return Packed(packing, codes, scales, zeros)
+
+
+def fp8_case(device="cpu"):
+    """The arguments of rope_and_cache, with every FP8 number, every tie between two, and values beyond them all."""
+    exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat(
+        [exact, ties, ties * 1.0001, ties * 0.9999, torch.tensor([449, 464, 1e6, torch.inf, 1e-30, 0, 1])]
+    )
+    qkv = torch.cat([values, -values]).view(16, 64).repeat(1, 3).to(device)
+    cache = LayerCache(*torch.zeros(2, 1, 16, 1, 64, device=device).to(FP8))
+    none = torch.empty(16, 0, device=device)
+    expected = qkv[:, :64].clamp(-448, 448).to(FP8).view(torch.uint8)
+    return (qkv, Rotation(none, none), torch.arange(16, device=device).int(), cache), expected
 
 
 def assert_rounds_to(out, expected):

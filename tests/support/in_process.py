@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 
+from stagewise_proto.files import read_config
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
 from stagewise_router.cache import Cache
@@ -12,25 +13,25 @@ from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request, Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
 from stagewise_stage.cache import Groups
-from stagewise_stage.loading import read_config
+from stagewise_stage.models import parse_config
+from stagewise_stage.progress import Progress
 from stagewise_stage.runner import Runner
 
 PAGES, STEP_TOKENS = 96, 48
 
 
 def _groups(folder):
-    return Groups(read_config(pb.ModelSource(name=str(folder))).layer_shapes(torch.float32)).rules
+    return Groups(parse_config(read_config(pb.ModelSource(name=str(folder)))).layer_shapes(torch.float32)).rules
 
 
-def load(folder, start, end, dtype="float32", device="cpu", sequences=4, **options):
+def load(folder, start, end, dtype="float32", device="cpu", sequences=4, spec=None, **options):
     request = pb.LoadRequest(
-        model=pb.ModelSource(name=str(folder)),
-        dtype=dtype,
+        model=pb.ModelSpec(source=pb.ModelSource(name=str(folder)), dtype=dtype, **spec or {}),
         layers=pb.LayerRange(start=start, end=end),
         limits=pb.StepLimits(tokens=STEP_TOKENS, sequences=sequences, context=512),
         **options,
     )
-    runner = Runner(request, torch.device(device), threads=2)
+    runner = Runner(request, torch.device(device), threads=2, progress=Progress())
     runner.allocate(
         pb.AllocateRequest(page_size=max(16, runner.loaded.page_multiple), pages=[PAGES] * len(_groups(folder)))
     )

@@ -140,7 +140,7 @@ def build(folder, seed=0, stored=torch.float32, shard_size="1GB", family="llama"
     if config["model_type"] == "kimi_linear":  # transformers files the dense layer under the experts' name.
         _rename(folder, lambda name: name.replace("layers.0.block_sparse_moe.", "layers.0.mlp."))
     if family == "kimi_k3":
-        config |= K3_ONLY
+        config |= K3_ONLY | changes
         config["linear_attn_config"] |= {"gate_lower_bound": -5.0, "use_full_rank_gate": True}
         edit_tensors(folder, lambda tensors: _add_k3(tensors, config))
     if family in ("llama4", "kimi_k3"):  # Published inside a multimodal model.

@@ -1,4 +1,4 @@
-"""Arguments named like tensors are the addresses of contiguous ones. Types are 0 float32, 1 bfloat16, 2 float16."""
+"""Arguments named like tensors are the addresses of contiguous ones. kernels.h numbers the types."""
 
 class _Context: ...
 
@@ -12,6 +12,12 @@ def gather(context: _Context, out: int, packed: int, ids: int, type: int, rows: 
 def matmul(
     context: _Context, out: int, x: int, packed: int, type: int, rows: int, outputs: int, inputs: int, /
 ) -> None: ...
+def coded_matmul(
+    context: _Context, out: int, x: int, weight: tuple[int, ...], rows: int, outputs: int, inputs: int, /
+) -> None: ...
+
+rounded_matmul = coded_matmul
+
 def add_rms_norm(
     context: _Context, out: int, x: int, residual: int, weight: int, rows: int, width: int, eps: float, /
 ) -> None: ...

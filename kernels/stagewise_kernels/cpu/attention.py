@@ -5,7 +5,8 @@ from torch import Tensor
 
 from stagewise_kernels.attention import Attend, AttentionBackend
 from stagewise_kernels.cpu import _native
-from stagewise_kernels.cpu.ops import TYPE_CODES, CpuOps, address
+from stagewise_kernels.cpu.matrices import TYPE_CODES, address
+from stagewise_kernels.cpu.ops import CpuOps
 from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout
 
 

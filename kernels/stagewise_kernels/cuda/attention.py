@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stagewise_kernels.attention import Attend, AttentionBackend
+from stagewise_kernels.cuda import fp8
 from stagewise_kernels.cuda.launch import must_widen, power_of_two
 from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout
 
@@ -68,14 +69,14 @@ def _fold(
         page = tl.load(pages + at // PAGE, live, 0)
         offsets = (page.to(tl.int64) * PAGE + at % PAGE)[:, None] * (KV_HEADS * (LEAD + DIM))
         inside = live[:, None] & (channels < DIM)
-        k = tl.load(keys + offsets + LEAD + channels, inside, 0.0).to(q.dtype)
+        k = fp8.widen(tl.load(keys + offsets + LEAD + channels, inside, 0), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if LEAD > 0:
-            k_lead = tl.load(keys + offsets + leads, live[:, None] & (leads < LEAD), 0.0).to(q.dtype)
+            k_lead = fp8.widen(tl.load(keys + offsets + leads, live[:, None] & (leads < LEAD), 0), q.dtype)
             scores = tl.dot(q_lead, tl.trans(k_lead), scores, input_precision="ieee")
             v = k
         else:
-            v = tl.load(values + offsets + channels, inside, 0.0).to(q.dtype)
+            v = fp8.widen(tl.load(values + offsets + channels, inside, 0), q.dtype)
         scores *= scale
         if MASKED:
             seen = live[None, :] & (at[None, :] >= floors[:, None]) & (at[None, :] <= positions[:, None])
@@ -194,7 +195,7 @@ class TritonAttention(AttentionBackend):
             rows, heads, key_dim = queries.shape
             group, itemsize, block_d = heads // kv_heads, queries.element_size(), max(16, power_of_two(dim))
             common = (
-                queries, cache.keys, cache.values, sinks, *tables, scale * math.log2(math.e),
+                queries, fp8.raw(cache.keys), fp8.raw(cache.values), sinks, *tables, scale * math.log2(math.e),
                 group, kv_heads, key_dim - dim, dim, page_size, layout.window, layout.chunk,
                 must_widen(queries.dtype), power_of_two(max(16, key_dim - dim)), block_d,
             )  # fmt: skip

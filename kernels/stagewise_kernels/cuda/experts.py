@@ -5,7 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from stagewise_kernels.cuda.launch import must_widen, power_of_two
-from stagewise_kernels.reference import Matrix, MatrixStack
+from stagewise_kernels.matrices import DenseMatrix, MatrixStack
+
+
+@triton.jit
+def find_tile(
+    starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each expert's rows are cut into tiles, numbered in order. Return a tile's expert, first row and limit."""
+    experts = tl.arange(0, BLOCK_E)
+    counts = tl.load(starts + experts + 1, experts < EXPERTS, 0) - tl.load(starts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(counts, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    found = expert < EXPERTS
+    first_row = tl.load(starts + expert, found, 0) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
+    return expert, first_row, tl.load(starts + expert + 1, found, 0)
+
+
+def most_tiles(rows: int, tile_rows: int, experts: int) -> int:
+    return min(rows, rows // tile_rows + experts)
 
 
 @triton.jit
@@ -14,19 +33,13 @@ def _grouped_matmul(
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WIDEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Each expert's rows are cut into tiles, and the tiles of all experts are numbered in order.
     column_blocks = tl.cdiv(OUTPUTS, BLOCK_N)
-    tile = tl.program_id(0) // column_blocks
-    experts = tl.arange(0, BLOCK_E)
-    counts = tl.load(starts + experts + 1, experts < EXPERTS, 0) - tl.load(starts + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(counts, BLOCK_M)
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, first_row, end_row = find_tile(starts, tl.program_id(0) // column_blocks, EXPERTS, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
 
-    rows = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    own = (rows < tl.load(starts + expert + 1))[:, None]
+    rows = first_row + tl.arange(0, BLOCK_M)
+    own = (rows < end_row)[:, None]
     columns = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
     x += rows.to(tl.int64)[:, None] * INPUTS + depth[None, :]
@@ -53,17 +66,14 @@ def _tile(rows_per_expert: float, itemsize: int) -> tuple[int, int, int, int, in
 
 class GroupedMatrices(MatrixStack):
     def __init__(self, storage: Tensor) -> None:
-        super().__init__([Matrix(each) for each in storage])
+        super().__init__([DenseMatrix(each) for each in storage])
         self._storage = storage
 
-    def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
+    def multiply(self, out: Tensor, x: Tensor, starts: Tensor) -> None:
         experts, outputs, inputs = self._storage.shape
         rows = len(x)
         block_m, block_n, block_k, warps, stages = _tile(rows / experts, x.element_size())
-        most_tiles = min(rows, rows // block_m + experts)
-        out = x.new_empty((rows, outputs))
-        _grouped_matmul[most_tiles * -(-outputs // block_n),](
+        _grouped_matmul[most_tiles(rows, block_m, experts) * -(-outputs // block_n),](
             out, x, self._storage, starts, experts, outputs, inputs,
             power_of_two(experts), block_m, block_n, block_k, must_widen(x.dtype), num_warps=warps, num_stages=stages,
         )  # fmt: skip
-        return out

@@ -47,7 +47,7 @@ class _Flash(AttentionBackend):
         if shape.window or shape.chunk or shape.sinks or shape.latent:
             return "it has a window, a chunk, sinks or a latent cache"
         if shape.dtype.itemsize != 2:
-            return "it needs --dtype bfloat16 or float16"
+            return "it needs --dtype bfloat16 or float16, and a cache of that type"
         if shape.head_dim % 8 or shape.head_dim > 256:
             return f"its head size, {shape.head_dim}, is not a multiple of 8 up to 256"
         return None

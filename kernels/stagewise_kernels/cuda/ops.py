@@ -1,4 +1,4 @@
-"""The fused Triton kernels behind the reference's interface. Matrix products stay with cuBLAS.
+"""The fused Triton kernels behind the reference's interface. Plain matrix products stay with cuBLAS.
 
 Kernels widen what they load to float32 at once, which is also all that the interpreter can do with bfloat16.
 """
@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stagewise_kernels.cuda import sampling
+from stagewise_kernels.cuda import fp8, sampling
 from stagewise_kernels.cuda.experts import GroupedMatrices
 from stagewise_kernels.cuda.launch import power_of_two
+from stagewise_kernels.cuda.quantized import QuantizedStack
 from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
-from stagewise_kernels.reference import MatrixStack, Ops
+from stagewise_kernels.matrices import Matrix, MatrixStack
+from stagewise_kernels.packing import Layout, Packing
+from stagewise_kernels.reference import Ops
 
 _COLUMNS_PER_PROGRAM = 1024
 
@@ -64,8 +67,8 @@ def _rope_and_cache(
     slot = tl.load(slots + row).to(tl.int64)
     cached = inside & (head >= HEADS) & (slot >= 0)
     at = (slot * KV_HEADS + head - HEADS) * DIM + channel
-    tl.store(keys + at, turned, cached & (head < HEADS + KV_HEADS))
-    tl.store(values + at - KV_HEADS * DIM, x, cached & (head >= HEADS + KV_HEADS))
+    tl.store(keys + at, fp8.narrow(turned, keys.dtype.element_ty), cached & (head < HEADS + KV_HEADS))
+    tl.store(values + at - KV_HEADS * DIM, fp8.narrow(x, keys.dtype.element_ty), cached & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
@@ -103,6 +106,10 @@ class TritonOps(Ops):
     name = "triton"
     capturable = True
 
+    def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
+        super().__init__(device, dtype)
+        self._processors = processors
+
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         rows, width = x.shape
         out, total, block = torch.empty_like(x), x if residual is None else residual, power_of_two(width)
@@ -117,7 +124,7 @@ class TritonOps(Ops):
         out, block = qkv.new_empty((rows, heads, dim)), power_of_two(dim)
         heads_per_program = max(1, _COLUMNS_PER_PROGRAM // block)
         _rope_and_cache[rows, -(-all_heads // heads_per_program)](
-            out, qkv, rotation.cos, rotation.sin, slots, cache.keys, cache.values,
+            out, qkv, rotation.cos, rotation.sin, slots, fp8.raw(cache.keys), fp8.raw(cache.values),
             heads, kv_heads, all_heads, dim, rotation.cos.shape[1], rotation.interleaved, heads_per_program, block,
         )  # fmt: skip
         return out
@@ -128,8 +135,15 @@ class TritonOps(Ops):
         _gate[rows, -(-width // block)](out, gate_up, gating.a, gating.b, gating.kind, width, block)
         return out
 
-    def matrix_stack(self, count: int, outputs: int, inputs: int, stored: torch.dtype) -> MatrixStack:
-        return GroupedMatrices(torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device))
+    def matrix(self, outputs: int, inputs: int, layout: Layout) -> Matrix:
+        if isinstance(layout, Packing):
+            return self.matrix_stack(1, outputs, inputs, layout).matrices[0]
+        return super().matrix(outputs, inputs, layout)
+
+    def matrix_stack(self, count: int, outputs: int, inputs: int, layout: Layout) -> MatrixStack:
+        if isinstance(layout, Packing):
+            return QuantizedStack((count, outputs, inputs), layout, self.dtype, self.device, self._processors)
+        return GroupedMatrices(torch.empty(count, outputs, inputs, dtype=layout, device=self.device))
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
         count, vocab = logits.shape

@@ -19,7 +19,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StageInfo(_message.Message):
-    __slots__ = ("stage_id", "protocol_revision", "version", "device", "advertised_address", "pinned_layers", "loaded", "epoch", "steps_done")
+    __slots__ = ("stage_id", "protocol_revision", "version", "device", "advertised_address", "pinned_layers", "loaded", "epoch", "steps_done", "progress")
     STAGE_ID_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_REVISION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class StageInfo(_message.Message):
     LOADED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     stage_id: str
     protocol_revision: int
     version: str
@@ -38,7 +39,18 @@ class StageInfo(_message.Message):
     loaded: LoadReply
     epoch: int
     steps_done: int
-    def __init__(self, stage_id: _Optional[str] = ..., protocol_revision: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., advertised_address: _Optional[str] = ..., pinned_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., loaded: _Optional[_Union[LoadReply, _Mapping]] = ..., epoch: _Optional[int] = ..., steps_done: _Optional[int] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, stage_id: _Optional[str] = ..., protocol_revision: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., advertised_address: _Optional[str] = ..., pinned_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., loaded: _Optional[_Union[LoadReply, _Mapping]] = ..., epoch: _Optional[int] = ..., steps_done: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("phase", "done_bytes", "total_bytes")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, phase: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("name", "description", "id", "accelerator", "total_bytes", "free_bytes", "held_bytes")
@@ -66,13 +78,27 @@ class ModelSource(_message.Message):
     revision: str
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
-class DescribeRequest(_message.Message):
-    __slots__ = ("model", "dtype")
-    MODEL_FIELD_NUMBER: _ClassVar[int]
+class ModelSpec(_message.Message):
+    __slots__ = ("source", "dtype", "quantization", "fp8_cache", "expert_layout", "random_weights")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
-    model: ModelSource
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    FP8_CACHE_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    source: ModelSource
     dtype: str
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+    quantization: str
+    fp8_cache: bool
+    expert_layout: str
+    random_weights: bool
+    def __init__(self, source: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., quantization: _Optional[str] = ..., fp8_cache: bool = ..., expert_layout: _Optional[str] = ..., random_weights: bool = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: ModelSpec
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
     __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests")
@@ -151,23 +177,54 @@ class StepLimits(_message.Message):
     context: int
     def __init__(self, tokens: _Optional[int] = ..., sequences: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
 
-class LoadRequest(_message.Message):
-    __slots__ = ("model", "dtype", "layers", "limits", "attention_backend", "enforce_eager", "random_weights")
+class CheckRequest(_message.Message):
+    __slots__ = ("model", "layers")
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    model: ModelSpec
+    layers: LayerRange
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ...) -> None: ...
+
+class CheckReply(_message.Message):
+    __slots__ = ("weight_bytes", "downloads", "disk")
+    class DownloadsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOADS_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    weight_bytes: int
+    downloads: _containers.ScalarMap[str, int]
+    disk: Disk
+    def __init__(self, weight_bytes: _Optional[int] = ..., downloads: _Optional[_Mapping[str, int]] = ..., disk: _Optional[_Union[Disk, _Mapping]] = ...) -> None: ...
+
+class Disk(_message.Message):
+    __slots__ = ("id", "path", "free_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    path: str
+    free_bytes: int
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+
+class LoadRequest(_message.Message):
+    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_BACKEND_FIELD_NUMBER: _ClassVar[int]
     ENFORCE_EAGER_FIELD_NUMBER: _ClassVar[int]
-    RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    model: ModelSource
-    dtype: str
+    model: ModelSpec
     layers: LayerRange
     limits: StepLimits
     attention_backend: str
     enforce_eager: bool
-    random_weights: bool
-    def __init__(self, model: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., random_weights: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ...) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id")

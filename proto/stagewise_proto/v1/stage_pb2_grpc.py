@@ -29,6 +29,11 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
                 )
+        self.Check = channel.unary_unary(
+                '/stagewise.v1.Stage/Check',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.FromString,
+                )
         self.Load = channel.unary_unary(
                 '/stagewise.v1.Stage/Load',
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
@@ -62,7 +67,7 @@ class StageServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """The sizes of a model, from its config and file headers. Reads no weights and changes nothing.
+        """The sizes of a model, from its config and tensor names. Fetches no weights and changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,8 +80,15 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Check(self, request, context):
+        """Checks the tensors of a range of layers from file headers. Fetches no weights and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Load(self, request, context):
-        """Loads a range of layers, replacing any loaded before. Refused while an epoch is open.
+        """Fetches and loads a range of layers, replacing any loaded before. Refused while an epoch is open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +132,11 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Probe,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.SerializeToString,
+            ),
+            'Check': grpc.unary_unary_rpc_method_handler(
+                    servicer.Check,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
@@ -199,6 +216,23 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Probe',
             stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Check(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Check',
+            stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -34,8 +34,6 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         )
     levels = raw, raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
     fields = {key: value for level in levels for key, value in level.items() if value is not None}
-    if fields.get("quantization_config"):
-        raise StagewiseError("Quantized checkpoints are not supported. Use the model's 16-bit checkpoint.")
     try:
         return family.model_validate(fields)
     except pydantic.ValidationError as error:

@@ -99,9 +99,7 @@ class LatentAttention:
             norm = Norm(weights, "q_a_layernorm", rank, self._LATENT_EPS)
             self.query_up = norm, weights.linear({"q_b_proj": queries}, rank)
         self.latent_norm = Norm(weights, "kv_a_layernorm", latent, self._LATENT_EPS)
-        up = weights.tensor("kv_b_proj.weight", self.heads * (self.plain + value), latent).unflatten(
-            0, (self.heads, -1)
-        )
+        up = weights.dense("kv_b_proj", self.heads * (self.plain + value), latent).unflatten(0, (self.heads, -1))
         self.key_up, self.value_up = up[:, : self.plain], up[:, self.plain :].mT
         self.gate = weights.linear({"g_proj": self.heads * value}, hidden) if gated else None
         self.out = weights.linear({"o_proj": hidden}, self.heads * value)

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
@@ -18,8 +18,11 @@ from stagewise_stage.weights import Weights
 Activations = dict[str, Tensor]  # Each has one row per token.
 LayerShape = AttentionShape | RecurrentShape
 
-# Vision towers, Qwen's prediction layers, and a table that old checkpoints store although it is derived.
-_UNUSED = re.compile(r"(vision_model|vision_tower|multi_modal_projector|mm_projector|mtp)\.|.*\.rotary_emb\.inv_freq$")
+_UNUSED = re.compile(
+    r"(vision_model|vision_tower|multi_modal_projector|mm_projector|mtp)\."  # Vision towers, Qwen's prediction layers.
+    r"|.*\.rotary_emb\.inv_freq$"  # Derived.
+    r"|.*\.self_attn\.([kv]_proj\.)?(q|k|v|kv)_(scale|zero_point)$"  # Calibration for other servers' FP8 caches.
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class ModelConfig(BaseModel, ABC):
     )
     tie_word_embeddings: bool = False
     dtype: str = Field("float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
+    quantization_config: dict[str, Any] | None = Field(
+        None, validation_alias=AliasChoices("quantization_config", "compression_config")
+    )
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
@@ -83,7 +89,7 @@ class ModelConfig(BaseModel, ABC):
 
     @property
     def head_name(self) -> str:
-        return f"{self.prefix}lm_head.weight"
+        return f"{self.prefix}lm_head"
 
     def layer_shapes(self, dtype: torch.dtype) -> list[LayerShape]:
         return [self.layer_shape(layer, dtype) for layer in range(self.num_hidden_layers)]

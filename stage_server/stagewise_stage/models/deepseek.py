@@ -55,14 +55,14 @@ class DeepseekConfig(LatentConfig):
         weights, hidden = weights.at("mlp"), self.hidden_size
         if layer < self.first_k_dense_replace:
             return Mlp(weights, hidden, self.intermediate_size)
-        router = self.router(weights.at("gate"))
-        experts = Experts.separate(weights.at("experts"), self.experts, hidden, self.moe_intermediate_size)
+        router = self.router(weights)
+        experts = Experts(weights.at("experts"), self.experts, hidden, self.moe_intermediate_size)
         shared = Mlp(weights.at("shared_experts"), hidden, self.shared_experts * self.moe_intermediate_size)
         return lambda x: experts(x, *router(x)).add_(shared(x))
 
     def router(self, weights: Weights) -> SigmoidRouter:
-        router = Router(weights, self.experts, self.hidden_size, self.per_token)
-        correction = weights.tensor("e_score_correction_bias", self.experts, dtype=torch.float32)
+        router = Router(weights, "gate", self.experts, self.hidden_size, self.per_token)
+        correction = weights.tensor("gate.e_score_correction_bias", self.experts, dtype=torch.float32)
         return SigmoidRouter(
             router, correction, self.groups, self.topk_group, self.renormalise, self.routed_scaling_factor
         )

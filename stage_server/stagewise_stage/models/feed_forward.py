@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise_kernels.layout import Gating
-from stagewise_kernels.reference import MatrixStack, Ops
 from stagewise_proto.errors import StagewiseError
+from stagewise_stage.models.expert_layouts import ExpertStyle, find_experts
 from stagewise_stage.weights import Weights
 
 SILU = Gating()
+APART = ExpertStyle()
 
 
 class Mlp:
@@ -24,32 +25,18 @@ class Mlp:
         return self.down(self.ops.gate(self.gate_up(x), self.gating))
 
 
-@dataclass(frozen=True)
 class Experts:
-    ops: Ops
-    gate_up: MatrixStack
-    down: MatrixStack
-    gating: Gating = SILU
-    biases: tuple[Tensor, Tensor] | None = None  # [experts, outputs] for each of the two.
-
-    @classmethod
-    def separate(
-        cls,
-        weights: Weights,
-        count: int,
-        hidden: int,
-        inner: int,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        gating: Gating = SILU,
-    ) -> "Experts":
-        gate, up, down = names
-        gate_up = weights.experts(count, {gate: inner, up: inner}, hidden)
-        return cls(weights.ops, gate_up, weights.experts(count, {down: hidden}, inner), gating)
+    def __init__(
+        self, weights: Weights, count: int, hidden: int, inner: int, style: ExpertStyle = APART, gating: Gating = SILU
+    ) -> None:
+        stored = find_experts(weights, style, count, hidden, inner)
+        self.ops, self.count, self.gating, self.biases = weights.ops, count, gating, stored.biases
+        self.gate_up, self.down = weights.experts(stored.gate_up), weights.experts(stored.down)
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, scale_input: bool = False) -> Tensor:
         """`chosen` and `shares` are [rows, experts per token]. Nothing here needs the host to know them."""
         experts, order = chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(experts, torch.arange(len(self.down.matrices) + 1, device=x.device), out_int32=True)
+        starts = torch.searchsorted(experts, torch.arange(self.count + 1, device=x.device), out_int32=True)
         shares = shares.flatten()[order, None].to(x.dtype)
         grouped = x[order // chosen.shape[1]]
         inner = self.gate_up(grouped * shares if scale_input else grouped, starts)
@@ -65,11 +52,14 @@ class Experts:
 class Router:
     """Scores in float32: in 16 bits, close experts would tie."""
 
-    def __init__(self, weights: Weights, experts: int, hidden: int, per_token: int, bias: bool = False) -> None:
+    def __init__(
+        self, weights: Weights, module: str, experts: int, hidden: int, per_token: int, bias: bool = False
+    ) -> None:
         if per_token > experts:
             raise StagewiseError(f"config.json asks for {per_token} experts per token, but has only {experts}.")
-        self.weight = weights.tensor("weight", experts, hidden, dtype=torch.float32)
-        self.bias = weights.tensor("bias", experts, dtype=torch.float32) if bias else None
+        self.weight = weights.dense(module, experts, hidden, dtype=torch.float32)
+        bias = bias or weights.has_stray_bias(module)
+        self.bias = weights.tensor(f"{module}.bias", experts, dtype=torch.float32) if bias else None
         self.per_token = per_token
 
     def logits(self, x: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from stagewise_kernels.layout import Gating
 from stagewise_stage.models.attention import GroupedAttention, GroupedConfig
 from stagewise_stage.models.base import LayerShape
 from stagewise_stage.models.decoder import FeedForward, Mixer
+from stagewise_stage.models.expert_layouts import ExpertStyle
 from stagewise_stage.models.feed_forward import Experts, Router
-from stagewise_stage.weights import Weights, halves
+from stagewise_stage.weights import Weights
 
 
 class GptOssConfig(GroupedConfig):
@@ -37,16 +38,9 @@ class GptOssConfig(GroupedConfig):
 
     def feed_forward(self, layer: int, weights: Weights) -> FeedForward:
         count, hidden, inner = self.num_local_experts, self.hidden_size, self.intermediate_size
-        router = Router(weights.at("mlp.router"), count, hidden, self.per_token, bias=True)
-        weights = weights.at("mlp.experts")
-        experts = Experts(
-            weights.ops,
-            weights.fused_experts("gate_up_proj", count, 2 * inner, hidden, interleaved=True),
-            weights.fused_experts("down_proj", count, hidden, inner),
-            Gating("clamped", self.swiglu_alpha, self.swiglu_limit),
-            (
-                halves(weights.tensor("gate_up_proj_bias", count, 2 * inner)),
-                weights.tensor("down_proj_bias", count, hidden),
-            ),
-        )
+        name = "mlp.router.linear" if weights.holds("mlp.router.linear") else "mlp.router"  # The first is unsloth's.
+        router = Router(weights, name, count, hidden, self.per_token, bias=True)
+        style = ExpertStyle(fused=True, interleaved=True, biased=True)
+        gating = Gating("clamped", self.swiglu_alpha, self.swiglu_limit)
+        experts = Experts(weights.at("mlp.experts"), count, hidden, inner, style, gating)
         return lambda x: experts(x, *router.softmax(x))

@@ -46,7 +46,7 @@ class Mix:
     def __init__(self, config: KimiK3Config, weights: Weights, name: str) -> None:
         hidden, self.eps = config.hidden_size, config.rms_norm_eps
         gain = weights.tensor(f"{name}_norm.weight", hidden, dtype=torch.float32)
-        self.query = gain * weights.tensor(f"{name}_proj.weight", 1, hidden, dtype=torch.float32)[0]
+        self.query = gain * weights.dense(f"{name}_proj", 1, hidden, dtype=torch.float32)[0]
 
     def __call__(self, snapshots: Tensor, total: Tensor) -> Tensor:
         options = torch.cat([snapshots, total], 1).view(len(total), -1, len(self.query)).float()

@@ -12,6 +12,7 @@ from stagewise_stage.models.attention import LatentAttention
 from stagewise_stage.models.base import Batch, LayerShape
 from stagewise_stage.models.decoder import FeedForward, Mixer
 from stagewise_stage.models.deepseek import DeepseekConfig
+from stagewise_stage.models.expert_layouts import ExpertStyle
 from stagewise_stage.models.feed_forward import SILU, Experts, Mlp
 from stagewise_stage.models.rope import Rope
 from stagewise_stage.weights import Weights
@@ -59,9 +60,9 @@ class KimiLinearConfig(DeepseekConfig):
         if layer < self.first_k_dense_replace:
             return Mlp(weights.at("mlp"), hidden, self.intermediate_size, gating=self.gating)
         weights = weights.at("block_sparse_moe")
-        router = self.router(weights.at("gate"))
-        experts = Experts.separate(
-            weights.at("experts"), self.experts, latent or hidden, inner, ("w1", "w3", "w2"), self.gating
+        router = self.router(weights)
+        experts = Experts(
+            weights.at("experts"), self.experts, latent or hidden, inner, ExpertStyle(("w1", "w3", "w2")), self.gating
         )
         shared = Mlp(weights.at("shared_experts"), hidden, self.shared_experts * inner, gating=self.gating)
         if not latent:

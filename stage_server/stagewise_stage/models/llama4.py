@@ -10,6 +10,7 @@ from stagewise_kernels.layout import Rotation
 from stagewise_stage.models.attention import GroupedAttention
 from stagewise_stage.models.base import Batch, LayerShape
 from stagewise_stage.models.decoder import FeedForward, Mixer
+from stagewise_stage.models.expert_layouts import ExpertStyle
 from stagewise_stage.models.feed_forward import Experts, Mlp, Router
 from stagewise_stage.models.llama import LlamaConfig
 from stagewise_stage.models.rope import Rope
@@ -62,9 +63,8 @@ class Llama4TextConfig(LlamaConfig):
         if (layer + 1) % self.interleave_moe_layer_step if self.moe_layers is None else layer not in self.moe_layers:
             return Mlp(weights, hidden, self.intermediate_size_mlp)
         count = self.num_local_experts
-        router = Router(weights.at("router"), count, hidden, self.num_experts_per_tok)
-        gate_up = weights.fused_experts("experts.gate_up_proj", count, 2 * inner, hidden)
-        experts = Experts(weights.ops, gate_up, weights.fused_experts("experts.down_proj", count, hidden, inner))
+        router = Router(weights, "router", count, hidden, self.num_experts_per_tok)
+        experts = Experts(weights.at("experts"), count, hidden, inner, ExpertStyle(fused=True))
         shared = Mlp(weights.at("shared_expert"), hidden, inner)
 
         def mixture(x: Tensor) -> Tensor:

@@ -55,8 +55,6 @@ class Qwen3MoeConfig(Qwen3Config):
         return self.mixture(weights.at("mlp"))
 
     def mixture(self, weights: Weights) -> FeedForward:
-        router = Router(weights.at("gate"), self.num_experts, self.hidden_size, self.num_experts_per_tok)
-        experts = Experts.separate(
-            weights.at("experts"), self.num_experts, self.hidden_size, self.moe_intermediate_size
-        )
+        router = Router(weights, "gate", self.num_experts, self.hidden_size, self.num_experts_per_tok)
+        experts = Experts(weights.at("experts"), self.num_experts, self.hidden_size, self.moe_intermediate_size)
         return lambda x: experts(x, *router.softmax(x, self.norm_topk_prob))

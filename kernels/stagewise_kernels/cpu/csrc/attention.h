@@ -211,8 +211,8 @@ static void attention_task(const void *argument, long index, int thread) {
     };
     if (span.count <= 0) return;
     if (span.past < 0) memset(call->out + query_index(&span, 0) * call->value_dim, 0, span.count * call->value_dim * sizeof(float));
-    else if (tokens == 1) WITH_TYPE(call->type, attend_one_token, &span);
-    else WITH_TYPE(call->type, attend_many_tokens, &span, plan->scratch + thread * plan->scratch_floats);
+    else if (tokens == 1) WITH_CACHE_TYPE(call->type, attend_one_token, &span);
+    else WITH_CACHE_TYPE(call->type, attend_many_tokens, &span, plan->scratch + thread * plan->scratch_floats);
 }
 
 static bool attention(Pool *pool, const Attention *job) {

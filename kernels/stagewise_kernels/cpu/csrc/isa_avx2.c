@@ -12,7 +12,9 @@
 
 #define WITH_AVX2
 #include "attention.h"
+#include "coded.h"
 #include "matmul.h"
+#include "rounded.h"
 #include "rowwise.h"
 
 #if defined(__clang__)

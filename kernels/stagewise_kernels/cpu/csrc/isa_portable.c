@@ -1,6 +1,8 @@
 /* The kernels for any CPU: the compiler lowers their vectors to SSE2, NEON or scalars. */
 #include "attention.h"
+#include "coded.h"
 #include "matmul.h"
+#include "rounded.h"
 #include "rowwise.h"
 
 const Kernels portable_kernels = ALL_KERNELS;

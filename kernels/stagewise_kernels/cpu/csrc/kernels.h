@@ -5,9 +5,10 @@
 
 #include "pool.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* Of a cache. */, EXPONENT /* Of scales. */ };
+enum { INT4, INT8, TABLE, E4M3 }; /* What a quantized weight's codes are. */
 enum { SILU, CLAMPED, SITU }; /* See Gating in layout.py. */
-enum { PANEL = 16, PANEL_GROUP = 4 }; /* Outputs per panel; a matrix is padded to whole groups of panels. */
+enum { PANEL = 16, PANEL_GROUP = 4 }; /* Outputs per panel; a matrix is padded to whole bands of panels. */
 
 typedef struct {
     void *packed;
@@ -28,6 +29,19 @@ typedef struct {
     const void *packed;
     long type, rows, outputs, inputs;
 } Matmul;
+
+typedef struct {
+    const uint32_t *words;
+    const void *scales;
+    const uint8_t *zeros; /* May be NULL. */
+    const float *table;
+    long kind, scale_type, group;
+} Coded;
+
+typedef struct {
+    Matmul product; /* Without `packed` and `type`. */
+    Coded weight;
+} CodedMatmul;
 
 typedef struct {
     float *out;
@@ -68,12 +82,14 @@ typedef struct {
     bool (*pack)(Pool *, const Pack *);
     bool (*gather)(Pool *, const Gather *);
     bool (*matmul)(Pool *, const Matmul *);
+    bool (*coded_matmul)(Pool *, const CodedMatmul *);
+    bool (*rounded_matmul)(Pool *, const CodedMatmul *);
     bool (*add_rms_norm)(Pool *, const AddRmsNorm *);
     bool (*gate)(Pool *, const Gate *);
     bool (*rope_and_cache)(Pool *, const RopeAndCache *);
     bool (*attention)(Pool *, const Attention *);
 } Kernels;
 
-#define ALL_KERNELS {pack, gather, matmul, add_rms_norm, gate, rope_and_cache, attention}
+#define ALL_KERNELS {pack, gather, matmul, coded_matmul, rounded_matmul, add_rms_norm, gate, rope_and_cache, attention}
 
 extern const Kernels portable_kernels, avx2_kernels;

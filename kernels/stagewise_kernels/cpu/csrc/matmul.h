@@ -64,7 +64,7 @@ static bool gather(Pool *pool, const Gather *job) {
 typedef struct {
     Matmul call;
     float *tiles; /* The activations as [tile][inputs][rows of the tile]. */
-    long groups, block_rows;
+    long bands, block_rows;
 } MatmulPlan;
 
 static void transpose_task(const void *argument, long tile, int thread) {
@@ -76,16 +76,35 @@ static void transpose_task(const void *argument, long tile, int thread) {
         for (long k = 0; k < inputs; k++) to[k * rows + r] = from[r * inputs + k];
 }
 
-/* `rows` x `panels` of the output. Both are constants here, so the accumulators are registers. */
-INLINE void multiply_tile(const MatmulPlan *plan, long row, long panel, int rows, int panels, long type) {
-    const long inputs = plan->call.inputs, outputs = plan->call.outputs, step = PANEL * size_of(type);
-    const float *x = plan->tiles + row * inputs;
-    const char *weights = (const char *)plan->call.packed + panel * inputs * step;
-    Floats sums[TILE_ROWS][PANEL_GROUP][PANEL_VECTORS];
+typedef Floats Sums[TILE_ROWS][PANEL_GROUP][PANEL_VECTORS];
+
+INLINE void clear_sums(Sums sums, int rows, int panels) {
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int p = 0; p < panels; p++)
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] = splat(0);
+}
 
+INLINE void store_sums(const Matmul *call, Sums sums, long row, long panel, int rows, int panels) {
+    const long outputs = call->outputs;
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int p = 0; p < panels; p++) {
+            long column = (panel + p) * PANEL;
+            float *out = call->out + (row + r) * outputs + column, edge[PANEL];
+            bool whole = column + PANEL <= outputs;
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store((whole ? out : edge) + v * LANES, sums[r][p][v]);
+            if (!whole && column < outputs) memcpy(out, edge, (outputs - column) * sizeof(float));
+        }
+    }
+}
+
+/* `rows` x `panels` of the output. Both are constants here, so the accumulators are registers. */
+INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, long row, long panel, int rows, int panels,
+                          long type) {
+    const long inputs = plan->call.inputs, step = PANEL * size_of(type);
+    const float *x = plan->tiles + row * inputs;
+    const char *weights = first_panel;
+    Sums sums;
+    clear_sums(sums, rows, panels);
     for (long k = 0; k < inputs; k++, x += rows, weights += step) {
         UNROLL for (int p = 0; p < panels; p++) {
             Floats w[PANEL_VECTORS];
@@ -95,36 +114,33 @@ INLINE void multiply_tile(const MatmulPlan *plan, long row, long panel, int rows
                 UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] += w[v] * x[r];
         }
     }
-
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            long column = (panel + p) * PANEL;
-            float *out = plan->call.out + (row + r) * outputs + column, edge[PANEL];
-            bool whole = column + PANEL <= outputs;
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store((whole ? out : edge) + v * LANES, sums[r][p][v]);
-            if (!whole && column < outputs) memcpy(out, edge, (outputs - column) * sizeof(float));
-        }
-    }
+    store_sums(&plan->call, sums, row, panel, rows, panels);
 }
 
-INLINE void multiply_group(const MatmulPlan *plan, long row, long group, int rows, long type) {
+INLINE const char *panel_at(const Matmul *call, long panel, long type) {
+    return (const char *)call->packed + panel * call->inputs * PANEL * size_of(type);
+}
+
+INLINE void multiply_band(const MatmulPlan *plan, long row, long band, int rows, long type) {
     if (rows > TILE_ROWS) return;
     /* With few rows, several panels at once keep enough sums and memory reads in flight. */
     const int room = TILE_ROWS / rows, panels = room >= 4 ? 4 : room >= 2 ? 2 : 1;
-    for (long p = 0; p < PANEL_GROUP; p += panels) multiply_tile(plan, row, group * PANEL_GROUP + p, rows, panels, type);
+    for (long panel = band * PANEL_GROUP; panel < (band + 1) * PANEL_GROUP; panel += panels)
+        multiply_tile(plan, panel_at(&plan->call, panel, type), row, panel, rows, panels, type);
 }
 
 INLINE void multiply_block(const MatmulPlan *plan, long index, long type) {
-    long group = index % plan->groups, first = index / plan->groups * plan->block_rows;
+    long band = index % plan->bands, first = index / plan->bands * plan->block_rows;
     long end = smaller(first + plan->block_rows, plan->call.rows), rest = (end - first) % TILE_ROWS;
-    for (long panel = group * PANEL_GROUP; panel < (group + 1) * PANEL_GROUP; panel++)
-        for (long row = first; row < end - rest; row += TILE_ROWS) multiply_tile(plan, row, panel, TILE_ROWS, 1, type);
+    for (long panel = band * PANEL_GROUP; panel < (band + 1) * PANEL_GROUP; panel++)
+        for (long row = first; row < end - rest; row += TILE_ROWS)
+            multiply_tile(plan, panel_at(&plan->call, panel, type), row, panel, TILE_ROWS, 1, type);
     switch (rest) {
-    case 1: multiply_group(plan, end - rest, group, 1, type); break;
-    case 2: multiply_group(plan, end - rest, group, 2, type); break;
-    case 3: multiply_group(plan, end - rest, group, 3, type); break;
-    case 4: multiply_group(plan, end - rest, group, 4, type); break;
-    case 5: multiply_group(plan, end - rest, group, 5, type); break;
+    case 1: multiply_band(plan, end - rest, band, 1, type); break;
+    case 2: multiply_band(plan, end - rest, band, 2, type); break;
+    case 3: multiply_band(plan, end - rest, band, 3, type); break;
+    case 4: multiply_band(plan, end - rest, band, 4, type); break;
+    case 5: multiply_band(plan, end - rest, band, 5, type); break;
     }
 }
 
@@ -133,16 +149,24 @@ static void matmul_task(const void *argument, long index, int thread) {
     WITH_TYPE(plan->call.type, multiply_block, plan, index);
 }
 
-static bool matmul(Pool *pool, const Matmul *job) {
-    long tiles = BLOCK_BYTES / (TILE_ROWS * job->inputs * sizeof(float));
-    MatmulPlan plan = {
+/* Transposes the activations into `tiles`, and returns how many tasks the product has. */
+static long plan_matmul(Pool *pool, MatmulPlan *plan, const Matmul *job, float *tiles) {
+    long block_tiles = BLOCK_BYTES / (TILE_ROWS * job->inputs * sizeof(float));
+    *plan = (MatmulPlan){
         .call = *job,
-        .tiles = pool_scratch(pool, job->rows * job->inputs),
-        .groups = divide_up(job->outputs, PANEL * PANEL_GROUP),
-        .block_rows = (tiles < 8 ? 8 : tiles) * TILE_ROWS,
+        .tiles = tiles,
+        .bands = divide_up(job->outputs, PANEL * PANEL_GROUP),
+        .block_rows = (block_tiles < 8 ? 8 : block_tiles) * TILE_ROWS,
     };
-    if (!plan.tiles) return false;
-    pool_run(pool, transpose_task, &plan, divide_up(job->rows, TILE_ROWS));
-    pool_run(pool, matmul_task, &plan, plan.groups * divide_up(job->rows, plan.block_rows));
+    pool_run(pool, transpose_task, plan, divide_up(job->rows, TILE_ROWS));
+    return plan->bands * divide_up(job->rows, plan->block_rows);
+}
+
+static bool matmul(Pool *pool, const Matmul *job) {
+    MatmulPlan plan;
+    float *tiles = pool_scratch(pool, job->rows * job->inputs);
+    if (!tiles) return false;
+    long tasks = plan_matmul(pool, &plan, job, tiles);
+    pool_run(pool, matmul_task, &plan, tasks);
     return true;
 }

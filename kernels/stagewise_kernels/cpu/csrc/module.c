@@ -53,7 +53,7 @@ static int to_address(PyObject *number, void *into) {
 #define KERNEL(name, Job, format, ...)                                              \
     static PyObject *name(PyObject *module, PyObject *args) {                       \
         PyObject *capsule;                                                          \
-        Job job;                                                                    \
+        Job job = {0};                                                              \
         if (!PyArg_ParseTuple(args, "O" format, &capsule, __VA_ARGS__)) return NULL; \
         Context *context = PyCapsule_GetPointer(capsule, CAPSULE);                  \
         if (!context) return NULL;                                                  \
@@ -66,6 +66,12 @@ static int to_address(PyObject *number, void *into) {
 KERNEL(pack, Pack, "O&O&llll", AT(packed), AT(source), &job.type, &job.first_row, &job.rows, &job.inputs)
 KERNEL(gather, Gather, "O&O&O&lll", AT(out), AT(packed), AT(ids), &job.type, &job.rows, &job.inputs)
 KERNEL(matmul, Matmul, "O&O&O&llll", AT(out), AT(x), AT(packed), &job.type, &job.rows, &job.outputs, &job.inputs)
+#define CODED_KERNEL(name)                                                                                      \
+    KERNEL(name, CodedMatmul, "O&O&(O&O&O&O&lll)lll", AT(product.out), AT(product.x), AT(weight.words),         \
+           AT(weight.scales), AT(weight.zeros), AT(weight.table), &job.weight.kind, &job.weight.scale_type,     \
+           &job.weight.group, &job.product.rows, &job.product.outputs, &job.product.inputs)
+CODED_KERNEL(coded_matmul)
+CODED_KERNEL(rounded_matmul)
 KERNEL(add_rms_norm, AddRmsNorm, "O&O&O&O&llf", AT(out), AT(x), AT(residual), AT(weight), &job.rows, &job.width, &job.eps)
 KERNEL(gate, Gate, "O&O&lllff", AT(out), AT(gate_up), &job.rows, &job.width, &job.kind, &job.a, &job.b)
 KERNEL(rope_and_cache, RopeAndCache, "O&O&O&O&O&O&O&lllllll", AT(out), AT(qkv), AT(cos), AT(sin), AT(slots), AT(keys),
@@ -80,6 +86,8 @@ static PyMethodDef methods[] = {
     {"pack", pack, METH_VARARGS},
     {"gather", gather, METH_VARARGS},
     {"matmul", matmul, METH_VARARGS},
+    {"coded_matmul", coded_matmul, METH_VARARGS},
+    {"rounded_matmul", rounded_matmul, METH_VARARGS},
     {"add_rms_norm", add_rms_norm, METH_VARARGS},
     {"gate", gate, METH_VARARGS},
     {"rope_and_cache", rope_and_cache, METH_VARARGS},

@@ -90,7 +90,7 @@ INLINE void rope_and_cache_row(const RopeAndCache *job, long row, long type) {
 
 static void rope_and_cache_task(const void *argument, long row, int thread) {
     const RopeAndCache *job = argument;
-    WITH_TYPE(job->type, rope_and_cache_row, job, row);
+    WITH_CACHE_TYPE(job->type, rope_and_cache_row, job, row);
 }
 
 static bool rope_and_cache(Pool *pool, const RopeAndCache *job) {

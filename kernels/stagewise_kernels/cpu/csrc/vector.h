@@ -1,4 +1,4 @@
-/* Vectors of floats, and conversion from and to the 16-bit types. */
+/* Vectors of floats, and conversion from and to the narrow types. */
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -11,6 +11,7 @@
 /* Calls f(..., TYPE) with a constant, so that each type gets a loop of its own. */
 #define WITH_TYPE(type, f, ...) \
     ((type) == BFLOAT16 ? f(__VA_ARGS__, BFLOAT16) : (type) == FLOAT16 ? f(__VA_ARGS__, FLOAT16) : f(__VA_ARGS__, FLOAT32))
+#define WITH_CACHE_TYPE(type, f, ...) ((type) == FLOAT8 ? f(__VA_ARGS__, FLOAT8) : WITH_TYPE(type, f, __VA_ARGS__))
 
 #ifdef WITH_AVX2
 #define LANES 8
@@ -25,7 +26,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
 INLINE long divide_up(long a, long b) { return (a + b - 1) / b; }
-INLINE long size_of(long type) { return type == FLOAT32 ? 4 : 2; }
+INLINE long size_of(long type) { return type == FLOAT32 ? 4 : type == FLOAT8 ? 1 : 2; }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
@@ -48,9 +49,28 @@ INLINE float sum(Floats x) {
 #endif
 }
 
+INLINE Words widen_bytes(const void *from, long index) {
+    const uint8_t *bytes = (const uint8_t *)from + index;
+#ifdef WITH_AVX2
+    return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+#else
+    return (Words){bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+/* The top byte of each lane, as FP8 (e4m3). Multiplying corrects the exponent's bias, for subnormals too. */
+INLINE Floats widen_top_bytes(Words words) { return (Floats)((Words)((Ints)words >> 4) & 0x87f00000) * 0x1p120f; }
+
 /* LANES values of `type`, starting at element `index`. */
 INLINE Floats widen(const void *from, long index, long type) {
     if (type == FLOAT32) return load((const float *)from + index);
+#ifdef WITH_AVX2
+    if (type == FLOAT8) { /* Through float16: a cache has many subnormals, which some CPUs multiply slowly. */
+        __m128i bytes = _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)((const char *)from + index)));
+        return _mm256_cvtph_ps((__m128i)((Halves)bytes << 7 & 0xbfff)) * 256.0f;
+    }
+#endif
+    if (type == FLOAT8) return widen_top_bytes(widen_bytes(from, index) << 24);
     Halves halves;
     memcpy(&halves, (const uint16_t *)from + index, sizeof halves);
 #ifdef WITH_AVX2
@@ -92,9 +112,18 @@ INLINE uint16_t to_float16(float x) {
     return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
+/* Saturates. */
+INLINE uint8_t to_float8(float x) {
+    float size = fabsf(x) < 448.0f ? fabsf(x) : 448.0f;
+    uint32_t sign = bits_of(x) >> 24 & 0x80, bits = bits_of(size);
+    if (size < 0x1p-6f) return sign | (bits_of(size + 0x1p14f) - bits_of(0x1p14f));
+    return sign | (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
+
 /* Rounds to nearest, ties to even. */
 INLINE void narrow_one(void *to, long index, float x, long type) {
     if (type == FLOAT32) ((float *)to)[index] = x;
+    else if (type == FLOAT8) ((uint8_t *)to)[index] = to_float8(x);
     else ((uint16_t *)to)[index] = type == BFLOAT16 ? to_bfloat16(x) : to_float16(x);
 }
 

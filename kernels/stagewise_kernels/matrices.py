@@ -1,0 +1,76 @@
+"""The interface of a weight matrix, and the reference ones."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stagewise_kernels.packing import Packed, Packing, Rows, as_dense, as_packed
+
+
+class Matrix(ABC):
+    """A weight of [outputs, inputs], filled a few rows at a time so that loading needs no second copy."""
+
+    @abstractmethod
+    def fill(self, first_row: int, rows: Rows) -> None:
+        """A quantized matrix quantizes plain rows, and a plain matrix dequantizes packed ones."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rows(self, ids: Tensor) -> Tensor:
+        """Use the matrix as an embedding table."""
+
+
+class DenseMatrix(Matrix):
+    def __init__(self, storage: Tensor) -> None:
+        self._storage = storage
+
+    def fill(self, first_row: int, rows: Rows) -> None:
+        self._storage[first_row : first_row + len(rows)] = as_dense(rows)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._storage)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self._storage)
+
+
+class QuantizedMatrix(Matrix):
+    _BLOCK_ELEMENTS = 1 << 22  # Dequantized at a time.
+
+    def __init__(self, outputs: int, inputs: int, packing: Packing, dtype: torch.dtype, device: torch.device) -> None:
+        codes = torch.empty(outputs, inputs * packing.bits // 8, dtype=torch.uint8, device=device)
+        scales = codes.new_empty((outputs, packing.groups(inputs)), dtype=packing.scale_dtype)
+        self._packed = Packed(packing, codes, scales, codes.new_empty(scales.shape) if packing.zeros else None)
+        self._dtype = dtype
+
+    def fill(self, first_row: int, rows: Rows) -> None:
+        own = self._packed[first_row : first_row + len(rows)]
+        for target, source in zip(own.tensors(), as_packed(rows, own.packing).tensors(), strict=True):
+            target.copy_(source)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        step = max(1, self._BLOCK_ELEMENTS // x.shape[1])
+        blocks = (self._packed[row : row + step].dequantize() for row in range(0, len(self._packed), step))
+        return torch.cat([functional.linear(x, block.to(x.dtype)) for block in blocks], 1)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._packed[ids].dequantize().to(self._dtype).contiguous()
+
+
+class MatrixStack:
+    """One matrix for each expert."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self.matrices = matrices
+
+    def multiply(self, out: Tensor, x: Tensor, starts: Tensor) -> None:
+        """Rows `starts[e]:starts[e + 1]` of `x` go through expert e. Other rows of `out` are left alone."""
+        for matrix, (start, end) in zip(self.matrices, itertools.pairwise(starts.tolist()), strict=True):
+            if start < end:
+                out[start:end] = matrix(x[start:end])

@@ -1,0 +1,136 @@
+"""Which readers a config's `quantization_config` calls for, and which of them fits each matrix."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final
+
+import torch
+
+from stagewise_kernels.packing import Packing
+from stagewise_proto.errors import StagewiseError, listing
+from stagewise_stage.checkpoint.readers import Awq, Gptq, Mxfp4, Nf4, PackedIntegers, Place, Plain, Reader, ScaledBytes
+
+_Config = Mapping[str, Any]
+_Format = Callable[[Place], Reader]
+
+
+@dataclass(frozen=True)
+class Formats:
+    method: str = ""
+    readers: tuple[_Format, ...] = ()
+    version: tuple[int, ...] = ()  # Of compressed-tensors, if that wrote the files.
+
+    def reader(self, place: Place) -> Reader:
+        """The tensors decide, not the config's lists of modules: those are often incomplete."""
+        options = [*(each(place) for each in self.readers), Plain(place)]
+        return min(options, key=lambda option: (option.faults(), -len(option.needs))) if self.readers else options[0]
+
+    def typical(self, place: Place) -> Packing | None:
+        """How such a checkpoint would pack this matrix."""
+        layout = self.readers[0](place).layout if self.readers else None
+        return layout if isinstance(layout, Packing) else None
+
+
+def _allow(config: _Config, key: str, default: Any, *others: Any) -> Any:
+    value = default if config.get(key) is None else config[key]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in (default, *others):
+        raise ValueError(f"its {key} is {value!r}, not {' or '.join(map(repr, (default, *others)))}")
+    return value
+
+
+def _awq(config: _Config) -> Iterator[_Format]:
+    _allow(config, "version", "gemm")
+    _allow(config, "format", "gemm")
+    _allow(config, "zero_point", True, False)  # Symmetric checkpoints store their zeros all the same.
+    yield partial(Awq, bits=_allow(config, "bits", 4), group=int(config.get("group_size", 128)))
+
+
+def _gptq(config: _Config) -> Iterator[_Format]:
+    _allow(config, "is_marlin_format", False)
+    kinds = {_allow(config, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")}
+    exceptions = (config.get("dynamic") or {}).values()  # GPTQModel's settings for some modules.
+    for own in config, *({**config, **changes} for changes in exceptions):
+        bits, group, act_order = _allow(own, "bits", 4, 8), int(own.get("group_size", 128)), bool(own.get("desc_act"))
+        yield partial(Gptq, bits=bits, group=group, zeros_less_one="gptq_v2" not in kinds, act_order=act_order)
+
+
+def _block(sizes: Any) -> tuple[int, int]:
+    height, width = (max(0, int(size)) for size in sizes)
+    return height, width
+
+
+def _fp8(config: _Config) -> Iterator[_Format]:
+    _allow(config, "fmt", "e4m3")
+    if config.get("weight_block_size"):
+        yield partial(ScaledBytes, block=_block(config["weight_block_size"]), scales="weight_scale_inv")
+    else:
+        for scales in "weight_scale", "weight_scale_inv":
+            yield from (partial(ScaledBytes, block=(height, 0), scales=scales) for height in (0, 1))
+
+
+def _compressed_tensors(config: _Config) -> Iterator[_Format]:
+    if config.get("transform_config"):
+        raise ValueError("it has a transform_config")
+    for scheme in (config.get("config_groups") or {}).values():
+        if not (weights := scheme.get("weights")):
+            continue
+        strategy = _allow(weights, "strategy", "tensor", "channel", "group", "block")
+        integers, bits = _allow(weights, "type", "int", "float") == "int", _allow(weights, "num_bits", 8, 4)
+        group = int(weights["group_size"]) if strategy == "group" else 0
+        if bits == 4 and not integers:
+            _allow(weights, "group_size", 32)
+            yield Mxfp4
+            continue
+        if integers:
+            symmetric, act_order = bool(weights.get("symmetric", True)), weights.get("actorder") in ("group", True)
+            yield partial(PackedIntegers, bits=bits, group=group, symmetric=symmetric, act_order=act_order)
+        if bits == 8:
+            block = _block(weights["block_structure"] if strategy == "block" else (strategy != "tensor", group))
+            yield partial(ScaledBytes, block=block, integers=integers)
+
+
+def _bitsandbytes(config: _Config) -> Iterator[_Format]:
+    _allow(config, "load_in_8bit", False)
+    _allow(config, "bnb_4bit_quant_type", "nf4")
+    nested = bool(config.get("bnb_4bit_use_double_quant"))
+    yield from (partial(Nf4, nested=each) for each in (nested, not nested))
+
+
+_METHODS: Final[dict[str, Callable[[_Config], Iterator[_Format]]]] = {
+    "awq": _awq,
+    "bitsandbytes": _bitsandbytes,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "mxfp4": lambda _: iter([Mxfp4]),
+}
+
+
+def parse(config: _Config | None) -> Formats:
+    if not config:
+        return Formats()
+    method = str(config.get("quant_method")).lower()
+    remedy = "Use another quantization of the model, or its 16-bit checkpoint with --quantization int4 or fp8."
+    if method not in _METHODS:
+        raise StagewiseError(
+            f"The quant_method {method!r} in config.json is not supported. Supported: {listing(_METHODS)}. {remedy}"
+        )
+    try:
+        readers = tuple(_METHODS[method](config))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise StagewiseError(
+            f"The {method} quantization_config in config.json is not supported: {cause}. {remedy}"
+        ) from error
+    version = re.findall(r"\d+", str(config.get("version", "")))[:2] if method == "compressed-tensors" else []
+    return Formats(method, readers, tuple(map(int, version)))
+
+
+def at_load(name: str, inputs: int, is_table: bool) -> Packing:
+    """What --quantization makes of a matrix. The embedding and the head lose too much in 4 bits, or in FP8."""
+    if is_table:
+        return Packing("int8", 64, torch.float16)
+    return Packing("int4", 32, torch.float16, zeros=True) if name == "int4" else Packing("fp8", inputs, torch.float32)
