@@ -10,10 +10,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from llamacpp import LlamaCpp, write_f16_gguf
+from llamacpp import LlamaCpp, write_f16_gguf, write_q4_0_gguf
 from workloads import Engine, Workloads, serve
-
-PEER = "llama.cpp F16"
 
 
 def main() -> None:
@@ -22,16 +20,20 @@ def main() -> None:
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--int4", action="store_true", help="--quantization int4 against Q4_0")
     args = parser.parse_args()
     folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
     with ExitStack() as stack:
         converted = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
         write_f16_gguf(folder, converted)
-        peer = LlamaCpp(converted, args.threads)
-        engines: dict[str, Engine] = {PEER: peer}
+        if args.int4:
+            write_q4_0_gguf(converted, converted := converted.with_name("q4_0.gguf"))
+        peer, peer_name = LlamaCpp(converted, args.threads), f"llama.cpp {converted.stem.upper()}"
+        engines: dict[str, Engine] = {peer_name: peer}
         for count in args.stages:
-            flags = "--stages", count, "--threads", args.threads, "--device", "cpu"
+            flags = ["--stages", count, "--threads", args.threads, "--device", "cpu"]
+            flags += ["--quantization", "int4"] * args.int4
             engines[f"Stagewise --stages {count}"] = stack.enter_context(serve(folder, *flags))
         workloads = Workloads(peer.vocab)
         for engine in engines.values():
@@ -50,7 +52,7 @@ def main() -> None:
     print(f"{args.model}, {args.threads} threads, tokens/s, median of {args.runs}. {peer.description}\n")
     print("| Engine | single | batch | prefill |\n|---|---|---|---|")
     for name, figures in medians.items():
-        cells = (f"{ours:.1f} ({ours / theirs:.2f}x)" for ours, theirs in zip(figures, medians[PEER], strict=True))
+        cells = (f"{ours:.1f} ({ours / theirs:.2f}x)" for ours, theirs in zip(figures, medians[peer_name], strict=True))
         print(f"| {name} | {' | '.join(cells)} |")
 
 

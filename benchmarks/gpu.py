@@ -1,4 +1,4 @@
-"""Times a Llama-3.1-8B-shaped model with random weights, beside the card's own limits and transformers.
+"""Times models of Llama's shapes with random weights, beside the card's own limits and transformers.
 
 Each measurement runs by itself, and prints one line of JSON last. `gpu_check.py` runs them all.
 """
@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ LLAMA_8B: dict[str, Any] = {
     "rope_theta": 500000.0,
     "torch_dtype": "bfloat16",
 }
+# A quarter of Llama-3.3-70B AWQ, as one of four stages holds it, with next to no embedding or head.
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}, "torch_dtype": "float16"}
+LLAMA_70B_STAGE = LLAMA_8B | {"vocab_size": 1024, "hidden_size": 8192, "intermediate_size": 28672}
+LLAMA_70B_STAGE |= {"num_hidden_layers": 20, "num_attention_heads": 64}
 TOY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 
 
@@ -48,7 +52,13 @@ class Scale:
 
     def decode_bytes(self) -> int:
         """The weights that one decode step reads: all but the embedding."""
-        return int(2 * (self.layer_parameters() + self.config["vocab_size"] * self.config["hidden_size"]))
+        bits = 4 + (16 + 8) / 128 if "quantization_config" in self.config else 16
+        return int(self.layer_parameters() * bits / 8 + 2 * self.config["vocab_size"] * self.config["hidden_size"])
+
+    def for_part(self, part: str) -> "Scale":
+        if part != "awq-stage":
+            return self
+        return replace(self, config=(TOY if self.device == "cpu" else LLAMA_70B_STAGE) | AWQ)
 
 
 FULL = Scale("cuda:0", LLAMA_8B, streams=32, context=1024, output=128, matrix=8192)
@@ -136,17 +146,17 @@ class Transformers:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["card", "one-stage", "two-stages", "transformers"])
+    parser.add_argument("what", choices=["card", "one-stage", "two-stages", "awq-stage", "transformers"])
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    scale = REHEARSAL if args.rehearse else FULL
+    scale = (REHEARSAL if args.rehearse else FULL).for_part(args.what)
     if args.what == "card":
         figures = measure_card(scale)
     elif args.what == "transformers":
         figures = run_workloads(Transformers(scale), scale, args.runs)
     else:
-        figures = measure_stagewise(scale, 1 if args.what == "one-stage" else 2, args.runs)
+        figures = measure_stagewise(scale, 2 if args.what == "two-stages" else 1, args.runs)
     print(json.dumps(figures))
 
 

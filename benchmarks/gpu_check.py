@@ -34,12 +34,13 @@ TESTS = {
     "recurrence": (["tests/gpu/test_recurrence.py"], "torch"),
     "graphs": (["tests/gpu/test_graphs.py", "-n", "3"], "pinned"),
     "backends": (["tests/gpu/test_backends.py"], "each_layer"),
+    "quantized": (["tests/gpu/test_quantized_path.py"], "int4 and eager"),
     "parity": (["tests/test_parity.py"], "4_mib"),
     "families": (["tests/test_families.py", "-n", "2", "-k", HYBRIDS], "warm_up"),
 }
 # Seconds. The tests run side by side and the timings in turn, so the whole check ends within ten minutes.
-TEST_LIMIT = 230
-TIMINGS = {"card": 30, "one-stage": 105, "two-stages": 105, "transformers": 120}
+TEST_LIMIT = 200
+TIMINGS = {"card": 25, "one-stage": 90, "two-stages": 90, "awq-stage": 90, "transformers": 100}
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,9 @@ def report(outcomes: dict[str, Outcome], scale: Scale) -> str:
     for name, rates in figures.items():
         cells = {workload: f"{rate:,.0f}" for workload, rate in rates.items()}
         if card:
-            cells["single"] += (
-                f" ({rates['single'] * scale.decode_bytes() / card['bytes_per_second']:.0%} of bandwidth)"
-            )
-            cells["prefill"] += (
-                f" ({rates['prefill'] * 2 * scale.layer_parameters() / card['flops']:.0%} of matmul rate)"
-            )
+            own = scale.for_part(name)
+            cells["single"] += f" ({rates['single'] * own.decode_bytes() / card['bytes_per_second']:.0%} of bandwidth)"
+            cells["prefill"] += f" ({rates['prefill'] * 2 * own.layer_parameters() / card['flops']:.0%} of matmul rate)"
         lines.append(f"| {name} | {' | '.join(cells.values())} |")
     if {"one-stage", "two-stages"} <= figures.keys():
         ratios = (f"{rate / figures['one-stage'][workload]:.2f}x" for workload, rate in figures["two-stages"].items())

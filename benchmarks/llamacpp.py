@@ -1,5 +1,6 @@
 """llama.cpp as the peer. It runs in process through its batch API, so it pays nothing for HTTP or scheduling."""
 
+import ctypes
 import json
 import time
 from pathlib import Path
@@ -43,6 +44,14 @@ def write_f16_gguf(folder: Path, out: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_q4_0_gguf(f16: Path, out: Path) -> None:
+    """With llama.cpp's own quantizer and its defaults."""
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama_cpp.llama_model_quantize(bytes(f16), bytes(out), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp could not quantize {f16}")
 
 
 class LlamaCpp:

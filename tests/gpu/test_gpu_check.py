@@ -19,8 +19,8 @@ def check(out, *flags, **env):
 def test_the_whole_check_runs_at_toy_size(tmp_path):
     status, report = check(tmp_path)
     assert status == 0, report + "".join(log.read_text() for log in tmp_path.glob("*.log"))
-    assert report.count("| passed |") == 11
-    for engine in "one-stage", "two-stages", "transformers":
+    assert report.count("| passed |") == 13
+    for engine in "one-stage", "two-stages", "awq-stage", "transformers":
         assert re.search(rf"\| {engine} \| [1-9].* of bandwidth.* of matmul rate", report)
 
 

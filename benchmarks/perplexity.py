@@ -1,0 +1,81 @@
+"""What each quantization costs in perplexity, on the CPU kernels, beside transformers in float32.
+
+The text is Python's language reference, as its standard library carries it, cut into windows that are scored apart.
+"""
+
+import argparse
+import math
+import os
+import platform
+from collections.abc import Callable
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from stagewise_kernels import selection
+from stagewise_kernels.layout import PagedLayout
+from stagewise_proto import files
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage.cache import BackendMap, CacheTensors, Groups
+from stagewise_stage.loading import DTYPES, Loader
+from stagewise_stage.models.base import Batch
+from stagewise_stage.progress import Progress
+
+WINDOW = 512
+SETTINGS = {
+    "16 bits": {},
+    "`--kv-cache-dtype fp8`": {"fp8_cache": True},
+    "`--quantization fp8`": {"quantization": "fp8"},
+    "`--quantization int4`": {"quantization": "int4"},
+    "`--quantization int4 --dtype float32`": {"quantization": "int4", "dtype": "float32"},
+}
+
+
+def stagewise_logits(spec: pb.ModelSpec) -> Callable[[Tensor], Tensor]:
+    """For a model of full attention layers, with one page that holds the window."""
+    device = torch.device("cpu")
+    loader = Loader(spec, device)
+    kernels = selection.select(device, DTYPES[loader.dtype], len(os.sched_getaffinity(0)))
+    shapes, groups = dict(enumerate(loader.layer_shapes)), Groups(loader.layer_shapes)
+    model, _ = loader.load(range(len(shapes)), kernels.ops, Progress())
+    cache = CacheTensors(shapes, groups, WINDOW, [1], device)
+    positions, ends = torch.arange(WINDOW, dtype=torch.int32), torch.tensor([0, WINDOW], dtype=torch.int32)
+    layout = PagedLayout(WINDOW, ends, ends[1:], ends[:1], ends[:1], positions, np.array([WINDOW], np.int32), WINDOW)
+    attend, _ = BackendMap(shapes, groups, kernels, "").prepare({0: layout})
+    slots = dict.fromkeys(shapes, positions)
+    return lambda ids: model.logits(
+        model.forward(Batch(ids.int(), positions, slots, cache.paged, attend, {}, None), {})
+    )
+
+
+def perplexity(logits: Callable[[Tensor], Tensor], windows: Tensor) -> float:
+    return math.exp(np.mean([functional.cross_entropy(logits(ids)[:-1], ids[1:]).item() for ids in windows]))
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--windows", type=int, default=12)
+    args = parser.parse_args()
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    ids = torch.tensor(AutoTokenizer.from_pretrained(args.model).encode(text, verbose=False))
+    windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
+    windows = windows[:: len(windows) // args.windows][: args.windows]
+
+    print(f"{args.model}, {len(windows)} windows of {WINDOW} tokens, Python {platform.python_version()}\n")
+    print("| Setting | Perplexity |\n|---|---|")
+    reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    print(f"| transformers, float32 | {perplexity(lambda ids: reference(ids[None]).logits[0], windows):.2f} |")
+    torch.set_num_threads(1)
+    for name, options in SETTINGS.items():
+        logits = stagewise_logits(pb.ModelSpec(source=files.pin(args.model), **{"dtype": "auto"} | options))
+        print(f"| {name} | {perplexity(logits, windows):.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
