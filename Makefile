@@ -6,7 +6,7 @@ GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
 
-.PHONY: install serve test simulate lint proto proto-check bench gpu-check
+.PHONY: install serve test simulate lint proto proto-check bench chaos gpu-check
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python benchmarks/chaos.py $(ARGS)
 
 # Installs nothing, so that it runs offline in any environment that has the dependencies.
 gpu-check:

@@ -9,10 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+import psutil
 
 Prompts = Sequence[Sequence[int]]
 
@@ -87,17 +89,35 @@ class Stagewise:
         return first, last
 
 
+class Command(ExitStack):
+    """A `stagewise` process, which ends with the block."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__()
+        self._log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (closed with the block)
+        command = [sys.executable, "-P", "-m", "stagewise", *map(str, arguments)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
+        self.callback(self.process.wait)
+        self.callback(self.process.kill)
+
+    def said(self, pattern: str) -> str:
+        while not (match := re.search(pattern, said := Path(self._log.name).read_text())):
+            if self.process.poll() is not None:
+                raise RuntimeError(f"It did not start:\n{said}")
+            time.sleep(0.05)
+        return match[1]
+
+    def listens_on(self) -> str:
+        return self.said(r"listening on (\S+)\n")
+
+    def serves_on(self) -> int:
+        return int(self.said(r"Serving .* at http://.*:(\d+)/v1"))
+
+
 @contextmanager
 def serve(*arguments: object) -> Iterator[Stagewise]:
-    with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-P", "-m", "stagewise", "serve", "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(command, stderr=log)
-        try:
-            while not (match := re.search(r"Serving .* at http://.*:(\d+)/v1", said := Path(log.name).read_text())):
-                if process.poll() is not None:
-                    raise RuntimeError(f"The server did not start:\n{said}")
-                time.sleep(0.1)
-            yield Stagewise(int(match[1]))
-        finally:
-            process.terminate()
-            process.wait()
+    with Command("serve", "--port", 0, *arguments) as command:
+        port = command.serves_on()
+        stages = psutil.Process(command.process.pid).children()
+        yield Stagewise(port)
+    psutil.wait_procs(stages, timeout=10)  # They hold the device until they are gone.

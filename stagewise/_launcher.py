@@ -57,21 +57,53 @@ def share_cores(cores: int, stages: int) -> list[int]:
 @dataclass(frozen=True)
 class RemoteStages:
     given: Sequence[Address]
+    standing_by: Sequence[Address]
 
     def addresses(self) -> Sequence[Address]:
         return self.given
 
+    def spares(self) -> Sequence[Address]:
+        return self.standing_by
+
     def obituary(self) -> str | None:
         return None
 
+    def revive(self) -> None:
+        """That is for their own hosts."""
+
 
 class LocalStages:
-    def __init__(self) -> None:
+    def __init__(self, flags: Sequence[Sequence[str]], token: str | None) -> None:
         self.processes: list[subprocess.Popen[str]] = []
+        self._flags, self._addresses = flags, list[Address]()
+        # The stages' settings come from here alone.
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("STAGEWISE_")}
+        self._environment |= {"STAGEWISE_TOKEN": token} if token else {}
+
+    def start(self, rank: int, address: Address) -> "subprocess.Popen[str]":
+        # A stage exits when its standard input closes, which happens even if this process is killed.
+        # In a session of its own, it does not see Ctrl-C before the router has told its clients.
+        return subprocess.Popen(
+            [*_PYTHON, "-m", "stagewise", "stage", "--listen", str(address), "--supervised", *self._flags[rank]],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=self._environment,
+            start_new_session=True,
+        )
 
     def addresses(self) -> list[Address]:
         """Wait until every stage listens."""
-        return [self._address(rank, process) for rank, process in enumerate(self.processes)]
+        self._addresses = [self._address(rank, process) for rank, process in enumerate(self.processes)]
+        return self._addresses
+
+    def spares(self) -> Sequence[Address]:
+        return ()
+
+    def revive(self) -> None:
+        for rank, process in enumerate(self.processes):
+            if process.poll() is not None:
+                self.processes[rank] = self.start(rank, self._addresses[rank])
 
     def obituary(self) -> str | None:
         for rank, process in enumerate(self.processes):
@@ -92,24 +124,12 @@ class LocalStages:
 
 
 @contextmanager
-def launch(devices: Sequence[str], cores: int) -> Iterator[LocalStages]:
-    stages = LocalStages()
-    # The stages' settings come from here alone.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("STAGEWISE_")}
+def launch(devices: Sequence[str], cores: int, token: str | None) -> Iterator[LocalStages]:
+    shares = zip(devices, share_cores(cores, len(devices)), strict=True)
+    stages = LocalStages([["--device", device, "--threads", str(threads)] for device, threads in shares], token)
     try:
-        for device, threads in zip(devices, share_cores(cores, len(devices)), strict=True):
-            flags = ["--listen", "127.0.0.1:0", "--device", device, "--threads", str(threads), "--supervised"]
-            # A stage exits when its standard input closes, which happens even if this process is killed.
-            # In a session of its own, it does not see Ctrl-C before the router has told its clients.
-            process = subprocess.Popen(
-                [*_PYTHON, "-m", "stagewise", "stage", *flags],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=environment,
-                start_new_session=True,
-            )
-            stages.processes.append(process)
+        for rank in range(len(devices)):
+            stages.processes.append(stages.start(rank, Address("127.0.0.1", 0)))
         yield stages
     finally:
         for process in stages.processes:

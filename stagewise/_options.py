@@ -1,13 +1,15 @@
-"""The flags that `serve` and `router` share, declared once."""
+"""The flags that commands share, declared once."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from stagewise_proto.credentials import Credentials
 from stagewise_router.placement import parse_split
 from stagewise_router.settings import RouterSettings
 
@@ -51,6 +53,8 @@ def option(name: str, meaning: str, **rules: Any) -> Any:
     return typer.Option(f"--{name}", envvar=f"STAGEWISE_{name.upper().replace('-', '_')}", help=meaning, **rules)
 
 
+_Command = Callable[..., None]
+Token = Annotated[str | None, option("token", "The cluster's secret. Prefer the variable: others can see flags.")]
 BackendFlag = Annotated[
     Backend | None, option("attention-backend", "For every layer. Default: the best for each.", case_sensitive=False)
 ]
@@ -60,7 +64,7 @@ def _settings(
     model: Annotated[str, typer.Argument(envvar="STAGEWISE_MODEL", help="A Hugging Face name or a folder.")],
     host: Annotated[str, option("host", "Where the API listens.")] = RouterSettings.host,
     port: Annotated[int, option("port", "The API's port.", min=0, max=65535)] = RouterSettings.port,
-    split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by memory.")] = None,
+    split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by speed.")] = None,
     dtype: Annotated[Dtype, option("dtype", "Of cache and wire. auto is the checkpoint's.")] = Dtype.auto,
     quantization: Annotated[
         Quantization | None, option("quantization", "Quantize a 16-bit checkpoint while loading.", case_sensitive=False)
@@ -87,6 +91,23 @@ def _settings(
     load_format: Annotated[LoadFormat, option("load-format", "dummy: random weights, for timing.")] = LoadFormat.auto,
     served_model_name: Annotated[str | None, option("served-model-name", "The model's name in the API.")] = None,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
+    ssl_certfile: Annotated[Path | None, option("ssl-certfile", "Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, option("ssl-keyfile", "Its key.")] = None,
+    max_queued_requests: Annotated[
+        int, option("max-queued-requests", "Requests that may wait. More get a 429.", min=1)
+    ] = RouterSettings.max_queued_requests,
+    stage_timeout: Annotated[
+        float, option("stage-timeout", "Seconds within which a silent stage is noticed.", min=1, max=3600)
+    ] = RouterSettings.stage_timeout,
+    resplit_after: Annotated[
+        float, option("resplit-after", "Seconds to wait for a lost stage before a new split. inf: never.", min=0)
+    ] = RouterSettings.resplit_after,
+    recovery_timeout: Annotated[
+        float, option("recovery-timeout", "Seconds that requests wait for a broken ring.", min=0, max=1e6)
+    ] = RouterSettings.recovery_timeout,
+    drain_timeout: Annotated[
+        float, option("drain-timeout", "Seconds that open requests get after SIGTERM.", min=0, max=1e6)
+    ] = RouterSettings.drain_timeout,
 ) -> RouterSettings:
     return RouterSettings(
         model=model,
@@ -107,19 +128,47 @@ def _settings(
         random_weights=load_format is LoadFormat.dummy,
         served_model_name=served_model_name,
         api_key=api_key,
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
+        max_queued_requests=max_queued_requests,
+        stage_timeout=stage_timeout,
+        resplit_after=resplit_after,
+        recovery_timeout=recovery_timeout,
+        drain_timeout=drain_timeout,
     )
 
 
-def with_router_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the shared flags in place of the command's first parameter, which then receives them."""
-    shared = inspect.signature(_settings).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+def _credentials(
+    token: Token = None,
+    tls_cert: Annotated[Path | None, option("tls-cert", "This host's PEM certificate, for gRPC.")] = None,
+    tls_key: Annotated[Path | None, option("tls-key", "Its key.")] = None,
+    tls_ca: Annotated[Path | None, option("tls-ca", "The authority that signed the hosts' certificates.")] = None,
+    mutual_tls: Annotated[bool, option("mutual-tls", "Stages demand a certificate from --tls-ca.")] = False,
+) -> Credentials:
+    return Credentials(token, tls_cert, tls_key, tls_ca, mutual_tls)
 
-    @functools.wraps(command)
-    def run(**flags: Any) -> None:
-        command(_settings(**{name: flags.pop(name) for name in shared}), **flags)
 
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+def _taking(parameter: str, build: Callable[..., object], only: Collection[str] = ()) -> Callable[[_Command], _Command]:
+    """Show Typer the flags of `build` in place of one parameter of a command, which then receives what they build."""
+    shared = {name: each for name, each in inspect.signature(build).parameters.items() if name in only or not only}
+
+    def decorate(command: _Command) -> _Command:
+        own = (each for name, each in inspect.signature(command).parameters.items() if name != parameter)
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+
+        @functools.wraps(command)
+        def run(**flags: Any) -> None:
+            built = build(**{name: flags.pop(name) for name in shared})
+            command(**{parameter: built}, **flags)
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
+_SIZES = "split dtype quantization kv_cache_dtype expert_layout max_model_len kv_cache_tokens max_num_seqs"
+with_router_settings = _taking("settings", _settings)
+with_sizing_settings = _taking("settings", _settings, ["model", *_SIZES.split(), "gpu_memory_utilization"])
+with_credentials = _taking("credentials", _credentials)

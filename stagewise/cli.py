@@ -6,14 +6,16 @@ import signal
 import socket
 import sys
 import threading
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from stagewise import _launcher
-from stagewise._options import BackendFlag, option, with_router_settings
+from stagewise._options import BackendFlag, Token, option, with_credentials, with_router_settings, with_sizing_settings
 from stagewise_proto import VERSION, files
 from stagewise_proto.channels import Address
+from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.placement import parse_range
@@ -46,32 +48,54 @@ def _serve(
     stages: Annotated[int | None, option("stages", "Default: one per GPU, or two on CPU.", min=1, max=64)] = None,
     device: _Device = "auto",
     threads: _Threads = None,
+    token: Token = None,
 ) -> None:
     """Run a router and its stages on this machine."""
+    settings = replace(settings, credentials=Credentials(token))
     _check_stage_count(settings, stages)
     listener, source = _listen(settings), files.pin(settings.model)
     devices = _launcher.assign_devices(device, len(settings.split) if settings.split else stages)
-    with _launcher.launch(devices, threads or _launcher.usable_cores()) as local:
+    with _launcher.launch(devices, threads or _launcher.usable_cores(), token) as local:
         _route(settings, source, listener, local)
 
 
 @_app.command("router")
+@with_credentials
 @with_router_settings
 def _router(
     settings: RouterSettings,
+    credentials: Credentials,
     stage: Annotated[list[str], option("stage", "HOST:PORT of each stage, in ring order. Repeat it, or use commas.")],
+    spare: Annotated[
+        list[str] | None, option("spare", "HOST:PORT of stages that stand by to replace a lost one.")
+    ] = None,
 ) -> None:
     """Run the router over stages that run elsewhere."""
-    addresses = [Address.parse(text) for entry in stage for text in entry.split(",") if text.strip()]
+    settings, addresses = replace(settings, credentials=credentials), _addresses(stage)
     if not addresses:
         raise StagewiseError("--stage is empty. Give each stage's HOST:PORT.")
     _check_stage_count(settings, len(addresses))
     listener = _listen(settings)
-    _route(settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses))
+    _route(settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses, _addresses(spare or [])))
+
+
+@_app.command("plan")
+@with_sizing_settings
+def _plan(
+    settings: RouterSettings, memory: Annotated[str, option("memory", "Of each GPU, such as 24G,24G or 4x24G.")]
+) -> None:
+    """Say whether a model fits some GPUs, and how. Needs no cluster and no weights."""
+    from stagewise import _plan
+
+    sizes = _plan.parse_memory(memory)
+    _check_stage_count(settings, len(sizes))
+    _plan.show(settings, sizes)
 
 
 @_app.command("stage")
+@with_credentials
 def _stage(
+    credentials: Credentials,
     listen: Annotated[str, option("listen", "HOST:PORT for gRPC.")] = "127.0.0.1:50051",
     device: _Device = "auto",
     threads: _Threads = None,
@@ -80,15 +104,16 @@ def _stage(
         str | None, option("advertise", "HOST:PORT at which the previous stage finds this one.")
     ] = None,
     attention_backend: BackendFlag = None,
-    insecure: Annotated[bool, option("insecure", "Listen beyond loopback, open to all who can connect.")] = False,
+    insecure: Annotated[bool, option("insecure", "Listen beyond loopback with no token.")] = False,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Run one stage server. A router tells it which model and layers to load."""
     address, pinned = Address.parse(listen), parse_range(layers) if layers else None
     advertised = Address.parse(advertise) if advertise else None
-    if not (address.is_loopback or insecure):
+    if not (address.is_loopback or insecure or credentials.token or credentials.mutual):
         raise StagewiseError(
-            f"Anyone who can reach {address} could use this stage. Add --insecure if you trust the whole network."
+            f"Anyone who can reach {address} could use this stage. "
+            "Set STAGEWISE_TOKEN to one secret on every host, or add --insecure if you trust the whole network."
         )
     if supervised:  # The router reports for its own stages.
         logging.getLogger("stagewise_stage.service").setLevel(logging.ERROR)
@@ -101,7 +126,7 @@ def _stage(
 
     try:
         settings = StageSettings(
-            address, device, threads or _launcher.usable_cores(), pinned, advertised, attention_backend
+            address, device, threads or _launcher.usable_cores(), pinned, advertised, attention_backend, credentials
         )
         running, address = server.start(settings)
     except StagewiseError as error:
@@ -119,6 +144,10 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
+def _addresses(entries: list[str]) -> list[Address]:
+    return [Address.parse(text) for entry in entries for text in entry.split(",") if text.strip()]
+
+
 def _check_stage_count(settings: RouterSettings, stages: int | None) -> None:
     if settings.split and stages and len(settings.split) != stages:
         raise StagewiseError(f"--split has {len(settings.split)} parts for {stages} stages. Give one for each stage.")
@@ -133,15 +162,19 @@ def _listen(settings: RouterSettings) -> socket.socket:
         raise StagewiseError(f"Cannot listen on {where}: {cause}. Choose another --port or --host.") from error
 
 
+def _keep_torch_out() -> None:
+    """transformers imports it wherever it is installed, which would cost the router seconds and memory."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
 def _route(
     settings: RouterSettings,
     source: pb.ModelSource,
     listener: socket.socket,
     stages: _launcher.LocalStages | _launcher.RemoteStages,
 ) -> None:
-    # transformers imports torch wherever it is installed, which would cost the router seconds and memory.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    _keep_torch_out()
     from stagewise_router import server
 
     server.run(settings, source, stages, listener)

@@ -1,5 +1,7 @@
 """What an operator sees when starting, stopping, or getting something wrong."""
 
+import json
+import re
 import shutil
 import signal
 import socket
@@ -11,6 +13,7 @@ import pytest
 
 from support import tiny
 from support.processes import Process, Server, Stage, free_port, router, wait_for
+from support.real_configs import MODELS
 from support.reference import random_prompt
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
@@ -34,6 +37,9 @@ def test_stopping_serve_leaves_no_process_behind(model, reference, how):
         body = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=body) as response:
             server.process.send_signal(how)
+            if how == signal.SIGTERM:  # The first drains, and the second does not wait.
+                server.said("Finishing open requests")
+                server.process.send_signal(how)
             if how != signal.SIGKILL:
                 assert "shutting down" in response.read().decode()
                 assert server.process.wait(10) == 0
@@ -103,7 +109,7 @@ def test_impossible_settings(model, stages, flags, message):
 
 def test_a_model_that_does_not_fit(own_model, stages):
     tiny.edit_config(own_model, hidden_size=65536, intermediate_size=1 << 20)
-    with router(own_model, stages[:2]) as server:
+    with router(own_model, stages[:2], "--load-format", "dummy") as server:
         assert "The model does not fit" in server.refusal()
         assert "Loading" not in server.output
 
@@ -158,9 +164,25 @@ def test_the_router_may_start_before_its_stages(model, reference, stages):
             reference.check(random_prompt(9), server.ready().complete(random_prompt(9)))
 
 
-def test_serve_reports_a_stage_that_is_killed(model):
+def test_serve_reports_a_stage_that_is_killed_while_starting(model):
     with Server("serve", model, "--device", "cpu") as server:
         server.said("Starting at")
         psutil.Process(server.process.pid).children()[1].kill()
         server.said("Stage 1 was killed, perhaps for lack of memory|Error: stage .*127.0.0.1")
         assert "Traceback" not in server.output
+
+
+def test_plan_needs_no_cluster_and_no_weights(tmp_path):
+    config = MODELS["Llama-3.3-70B"][0] | {"torch_dtype": "float16", "max_position_embeddings": 131072}
+    config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with Process("plan", tmp_path, "--memory", "24G, 24GB,2x24GiB") as plan:
+        assert plan.process.wait(60) == 0
+        ranges = [tuple(map(int, each)) for each in re.findall(r"(\d+):(\d+) +24.00 GiB", plan.output)]
+        assert (len(ranges), ranges[0][0], ranges[-1][1]) == (4, 0, 80)
+        assert len(re.findall(r"16,384 +7,629 +76,294", plan.output)) == 3  # 8,192 values of 16 bits.
+        assert "requests of up to 131,072" in plan.output
+    with Process("plan", tmp_path, "--memory", "24G", "--max-model-len", 8192) as plan:
+        # 68.45e9 weights at 4.19 bits, two 16-bit tables, 2.5 GiB of cache and 1.5 of room to work, over 0.9.
+        expected = (68.45e9 * 4.1875 / 8 + 4 * 128256 * 8192 + 4 * 2**30) / 0.9 / 2**30 - 24
+        assert float(re.search(r"([\d.]+) GiB more", plan.refusal())[1]) == pytest.approx(expected, abs=0.05)

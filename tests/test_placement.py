@@ -1,5 +1,9 @@
 import itertools
+import json
 import random
+import re
+import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +13,9 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
 from stagewise_router.scheduler import SchedulerLimits
 from stagewise_router.sizing import Sizing
+from stagewise_stage import service
+from support import in_process, tiny
+from support.processes import Stage, router
 from support.simulation import FULL, RECURRENT, WINDOW
 
 
@@ -27,31 +34,84 @@ def gpu(name, size=1000):
     return pb.Device(id=name, name="cuda:0", accelerator=True, total_bytes=size, free_bytes=size)
 
 
-def test_the_split_counts_the_embedding_and_the_head():
-    split = placement.choose_split(description([10] * 12, 30, 30), [gpu(name) for name in "abc"], [None] * 3)
-    assert [len(part) for part in split] == [3, 6, 3]
+def hosts(*speeds, **options):
+    return [placement.Host(gpu(str(i)), speed, **options) for i, speed in enumerate(speeds)]
+
+
+def sizes(model, hosts, rooms=(1000,) * 4, cache=0):
+    split = placement.fastest_split(model, hosts, rooms, [cache] * len(model.layers))
+    return split and [len(part) for part in split]
+
+
+def test_the_head_takes_time_and_the_embedding_only_room():
+    model = description([10] * 12, 30, 30)
+    assert sizes(model, hosts(1, 1, 1)) == [5, 5, 2]
+    assert sizes(model, hosts(1, 1, 1), rooms=[75, 1000, 1000], cache=5) == [3, 6, 3]
+    assert sizes(model, hosts(1, 1, 1), rooms=[55] * 3) is None
 
 
 def test_the_split_is_as_good_as_brute_force():
-    generator = random.Random(0)
-    for _ in range(200):
+    generator, feasible = random.Random(0), 0
+    for _ in range(300):
         layers = generator.randint(1, 10)
         model = description([generator.randint(1, 20) for _ in range(layers)], *generator.choices(range(40), k=2))
-        devices = [gpu(str(i), generator.choice([100, 240])) for i in range(generator.randint(1, min(layers, 4)))]
-        cuts = itertools.combinations(range(1, layers), len(devices) - 1)
-        every = [tuple(itertools.starmap(range, itertools.pairwise([0, *each, layers]))) for each in cuts]
-        fullest = {
-            split: max(placement.weight_bytes(model, p) / d.total_bytes for p, d in zip(split, devices, strict=True))
-            for split in every
-        }
-        assert fullest[placement.choose_split(model, devices, [None] * len(devices))] == min(fullest.values())
+        ring = hosts(*generator.choices([1, 2, 3], k=generator.randint(1, min(layers, 4))))
+        rooms, slowest = generator.choices([60, 100, 240], k=len(ring)), {}
+        for cuts in itertools.combinations(range(1, layers), len(ring) - 1):
+            split = tuple(itertools.starmap(range, itertools.pairwise([0, *cuts, layers])))
+            if all(placement.weight_bytes(model, p) + 2 * len(p) <= room for p, room in zip(split, rooms, strict=True)):
+                work = [placement.weight_bytes(model, p) - model.embedding_bytes * (p.start == 0) for p in split]
+                slowest[split] = max(each / host.speed for each, host in zip(work, ring, strict=True))
+        chosen = placement.fastest_split(model, ring, rooms, [2] * layers)
+        assert slowest[chosen] == min(slowest.values()) if slowest else chosen is None
+        feasible += bool(slowest)
+    assert 100 < feasible < 290
+
+
+def test_noise_moves_no_layer_between_equal_hosts():
+    generator, model = random.Random(0), description([10] * 80)
+    for _ in range(20):
+        assert sizes(model, hosts(*(generator.uniform(0.87, 1.13) for _ in range(4)))) == [20] * 4
+
+
+def test_hosts_download_again_only_for_a_real_gain():
+    model = description([10] * 40)
+
+    def with_files(fast, can_fetch=True):
+        held = [[(layer < 30) == first for layer in range(40)] for first in (True, False)]
+        return [
+            placement.Host(gpu("a"), speed, None, own, can_fetch) for speed, own in zip((fast, 1), held, strict=True)
+        ]
+
+    assert [sizes(model, with_files(speed)) for speed in (2.4, 3, 3.7)] == [[30, 10]] * 3
+    assert sizes(model, with_files(1)) == [20, 20]
+    assert sizes(model, with_files(1, can_fetch=False)) == [30, 10]
 
 
 def test_a_pinned_stage_keeps_its_range():
-    model, devices = description([10] * 12), [gpu(name) for name in "abc"]
-    assert placement.choose_split(model, devices, [None, range(2, 3), None]) == (range(2), range(2, 3), range(3, 12))
+    model, (a, b, c) = description([10] * 12), hosts(1, 1, 1)
+    assert sizes(model, [a, replace(b, pin=range(2, 3)), c]) == [2, 1, 9]
     with pytest.raises(StagewiseError, match="gap or an overlap"):
-        placement.choose_split(model, devices, [range(1, 3), None, None])
+        placement.roomiest_split(model, [replace(a, pin=range(1, 3)), b, c], [1000] * 3, [0] * 12)
+
+
+def test_a_real_router_splits_by_speed_and_by_the_files_at_hand(tmp_path, monkeypatch):
+    speeds = iter([3e9, 1e9])
+    monkeypatch.setattr(service, "measure_speed", lambda *_: next(speeds))
+    folder = tiny.build(tmp_path / "whole", num_hidden_layers=12, shard_size="300KB")
+    with in_process.stage_servers(2) as addresses, router(folder, addresses) as server:
+        assert [stage["layers"] for stage in server.ready().status()["stages"]] == [[0, 9], [9, 12]]
+
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    for host, own in ("a", r"embed|layers\.[01]\."), ("b", r"head|model\.norm|layers\.([2-9]|1\d)\."):
+        others = set(index.values()) - {shard for name, shard in index.items() if re.search(own, name)}
+        shutil.copytree(folder, tmp_path / host, ignore=shutil.ignore_patterns(*others))
+    with (
+        Stage(cwd=tmp_path / "a") as a,
+        Stage(cwd=tmp_path / "b") as b,
+        router("/proc/self/cwd", [a, b], cwd=folder) as server,  # One path, and another folder in each process.
+    ):
+        assert [stage["layers"] for stage in server.ready().status()["stages"]] == [[0, 2], [2, 12]]
 
 
 def test_a_tied_table_counts_on_both_ends_but_once_on_one_stage():

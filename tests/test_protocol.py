@@ -52,13 +52,14 @@ def stub(channel, model):
     return stub
 
 
-def send(stub, frame):
+def send(stub, frame, *more):
     """Open an epoch, send one frame and return the next event."""
     events = stub.Open(pb.OpenRequest(epoch=9, load_id=load_id(stub)), timeout=20)
     try:
         assert next(events).HasField("ready")
-        stub.Forward.future(iter([frame])).exception()
-        return next(events)
+        stub.Forward.future(iter([frame, *more])).exception()
+        event = next(events)
+        return next(events) if event.HasField("failure") else event  # Which raises.
     finally:
         events.cancel()
 
@@ -96,6 +97,73 @@ def test_a_bad_step_ends_the_epoch_and_the_stage_lives(stub, reference, frame, m
     result = send(stub, pb.Frame(step=step())).result
     assert result.token_ids == ints(reference.logprobs([5, 6])[-1].argmax())
     assert [timing.compute_seconds > 0 for timing in result.timings] == [True]
+
+
+def test_no_mutation_of_a_step_harms_the_stage(stub):
+    """A field that is set out of range or resized must be refused."""
+    generator, good = random.Random(0), send(stub, pb.Frame(step=step())).result
+    beyond = {"token_ids": 330, "starts": 63, "lengths": 3, "counts": 2, "pages": 4, "rows": 2, "top_ks": 331}
+    for _ in range(300):
+        message = step()
+        owners = [message, message.tables[0], message.sampling]
+        owner, name = generator.choice(
+            [(x, f.name) for x in owners for f, value in x.ListFields() if type(value) is bytes]
+        )
+        data = bytearray(getattr(owner, name))
+        if name != "seeds" and generator.random() < 0.6:
+            bad = [-1, -(2**31), 2**31 - 1, beyond[name]] if name in beyond else [-1, 0x7FC00000, 0x7F800000, -(2**23)]
+            at = 4 * generator.randrange(len(data) // 4)
+            data[at : at + 4] = ints(generator.choice(bad))
+        else:
+            size = generator.choice([size for size in range(40) if size != len(data)])
+            data = (data * 10)[:size]
+        setattr(owner, name, bytes(data))
+        with pytest.raises(grpc.RpcError, match="malformed step"):
+            send(stub, pb.Frame(step=message))
+
+    assert send(stub, pb.Frame(step=step())).result.token_ids == good.token_ids
+
+
+def test_no_frames_harm_a_later_stage(model, stages):
+    """Wrong sizes and tensors are refused. Random bytes may happen to be a valid step."""
+    generator = random.Random(0)
+    spec, limits = (
+        pb.ModelSpec(source=pb.ModelSource(name=str(model)), dtype="float32"),
+        pb.StepLimits(tokens=8, sequences=2, context=64),
+    )
+    with grpc.insecure_channel(stages[1].address) as other:
+        stub = StageStub(other)
+        stub.Load(pb.LoadRequest(model=spec, layers=pb.LayerRange(start=3, end=6), limits=limits))
+        allocate(stub)
+        message, size = step(activations=[pb.Tensor(name="hidden", dtype="float32", shape=[2, 120])]), 960
+        good = pb.Frame(step=message, data=array("f", range(240)).tobytes())
+        expected = send(stub, good).result.token_ids
+        for _ in range(100):
+            sizes = [
+                generator.choice([0, 1, 479, 961, framing.FRAME_BYTES + 1]) for _ in range(generator.randint(1, 2))
+            ]
+            frames = [pb.Frame(step=None if i else message, data=bytes(each)) for i, each in enumerate(sizes)]
+            assert sum(sizes) != size
+            with pytest.raises(grpc.RpcError, match=r"step 0 (ended after|has more than|has a frame without)"):
+                send(stub, *frames)
+        for _ in range(100):
+            wrong = pb.Tensor(
+                name=generator.choice(["hidden", ""]),
+                dtype=generator.choice(["float32", "float16", "int8"]),
+                shape=generator.choice([[2, 120], [240], [120, 2], [2, 2**32 - 1]]),
+            )
+            tensors = [wrong] * generator.choice([0, 2] if wrong == message.activations[0] else [1])
+            with pytest.raises(grpc.RpcError, match="tensors must be"):
+                send(stub, pb.Frame(step=step(activations=tensors), data=good.data))
+        for _ in range(200):
+            noise = bytearray(good.SerializeToString())
+            for _ in range(generator.randint(1, 4)):
+                noise[generator.randrange(len(noise) - size)] = generator.randrange(256)
+            events = stub.Open(pb.OpenRequest(epoch=9, load_id=load_id(stub)), timeout=20)
+            next(events)
+            other.stream_unary("/stagewise.v1.Stage/Forward").future(iter([bytes(noise)]), timeout=20).exception()
+            events.cancel()
+        assert send(stub, good).result.token_ids == expected
 
 
 def test_a_step_from_another_epoch_is_refused_without_harm(stub):

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support import quantized, tiny
-from support.processes import Server, Stage, free_port, router
+from support.processes import COMMAND, Server, Stage, free_port, router
 from support.reference import Reference
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -46,7 +46,7 @@ def memory(stage, field):
 @pytest.mark.parametrize("split", ["32", "16,16"])
 def test_a_stage_needs_little_more_than_its_weights_and_cache(split):
     tokens = 1040  # The one request fills the cache, so none of the allowance is slack.
-    with Stage("--threads", 2) as first, Stage() as second:
+    with Stage("--threads", 2, command=COMMAND) as first, Stage(command=COMMAND) as second:
         ring = [first, second][: split.count(",") + 1]
         before = [stage.address and memory(stage, "VmRSS") for stage in ring]
         with router(LARGER, ring, "--split", split, "--kv-cache-tokens", tokens, dtype="auto") as server:
@@ -95,7 +95,7 @@ def test_packed_weights_stay_packed_while_they_load(tmp_path):
 
     tiny.edit_tensors(folder, widen)
     stored = (folder / "model.safetensors").stat().st_size
-    with Stage() as stage:
+    with Stage(command=COMMAND) as stage:
         with router(small, [stage], "--kv-cache-tokens", 64, dtype="bfloat16") as server:
             server.ready().complete([5, 6, 7])
         Path(f"/proc/{stage.process.pid}/clear_refs").write_text("5")  # Resets the peak.

@@ -28,6 +28,7 @@ def test_simulation(mix):
     seen = sum((Simulation(seed).run(RUN) for seed in range(mix, EVENTS // RUN, len(MIXES))), Counter())
     print(dict(seen))
     assert min(seen[kind] for kind in ("finished", "hits", "preempted", "cancelled in flight")) > 20, seen
+    assert min(seen[kind] for kind in ("restarts", "partitions", "failed steps", "isolated", "late results")) > 5, seen
 
 
 def add(scheduler, prompt, max_tokens=50):

@@ -6,28 +6,36 @@ from dataclasses import dataclass
 
 from stagewise_proto.errors import StagewiseError
 
-_MAX_MESSAGE_BYTES = 64 << 20
+DEFAULT_TIMEOUT = 5.0
 
-# gRPC's own threads answer pings, so a busy peer passes and a frozen or unplugged one fails.
 _SHARED = (
-    ("grpc.keepalive_time_ms", 2_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", 64 << 20),
 )
-CHANNEL_OPTIONS = (
-    *_SHARED,
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits an old one's backoff.
-    ("grpc.enable_http_proxy", 0),  # A proxy set for downloads must not carry activations.
-    ("grpc.enable_retries", 0),
-)
+
+
+def _keepalive(timeout: float) -> tuple[tuple[str, int], ...]:
+    """gRPC's own threads answer pings, so a busy peer passes and a frozen or unplugged one fails within `timeout`."""
+    every, wait = int(150 * timeout), int(700 * timeout)
+    return ("grpc.keepalive_time_ms", every), ("grpc.keepalive_timeout_ms", wait), ("grpc.http2.ping_timeout_ms", wait)
+
+
+def channel_options(timeout: float) -> tuple[tuple[str, int], ...]:
+    return (
+        *_SHARED,
+        *_keepalive(timeout),
+        ("grpc.min_reconnect_backoff_ms", int(700 * timeout)),  # In fact the limit on connecting.
+        ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits an old one's backoff.
+        ("grpc.enable_http_proxy", 0),  # A proxy set for downloads must not carry activations.
+        ("grpc.enable_retries", 0),
+    )
+
+
 SERVER_OPTIONS = (
     *_SHARED,
-    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    *_keepalive(60),  # Only to clear away dead calls. Noticing is the caller's business.
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.so_reuseport", 0),  # Or two stages silently share a port.
 )

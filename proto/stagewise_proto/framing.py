@@ -21,6 +21,8 @@ def join(first: pb.Frame, rest: Iterator[pb.Frame], into: memoryview) -> None:
     """Fill `into` from `first` and as much of `rest` as belongs to its step."""
     data, filled = first.data, 0
     while filled + len(data) <= len(into):
+        if len(data) > FRAME_BYTES or (into and not data):
+            raise StagewiseError(f"step {first.step.number} has a frame without 1 to {FRAME_BYTES} bytes")
         into[filled : filled + len(data)] = data
         filled += len(data)
         if filled == len(into):

@@ -6,88 +6,96 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
+from stagewise_router.assembly import Pipeline
 from stagewise_router.cache import Cache
 from stagewise_router.metrics import Metrics
 from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
-from stagewise_router.ring import Ring, RingBroken
+from stagewise_router.ring import Ring
 from stagewise_router.scheduler import Scheduler
-from stagewise_router.startup import Pipeline
+from stagewise_router.settings import RouterSettings
+from stagewise_router.streams import GenerationFailed, Overloaded, TokenStream, Unavailable
 
 _log = logging.getLogger(__name__)
+_TICK_SECONDS = 1  # A quiet stream hears from us about this often.
 
 
-class Unavailable(Exception):
-    """The ring cannot serve."""
-
-
-class GenerationFailed(Exception):
-    """One request went wrong, and no other."""
-
-
-class TokenStream:
-    """Unbounded, so that a slow client never holds up the ring. `max_tokens` bounds it in practice."""
-
-    def __init__(self) -> None:
-        self.started = time.monotonic()
-        self._tokens: list[wire.Token] = []
-        self._error: Exception | None = None
-        self._changed = asyncio.Event()
-
-    def put(self, token: wire.Token) -> None:
-        self._tokens.append(token)
-        self._changed.set()
-
-    def fail(self, error: Exception) -> None:
-        self._error = error
-        self._changed.set()
-
-    async def take(self) -> list[wire.Token]:
-        """Every token since the last call, and at least one."""
-        while not self._tokens:
-            if self._error:
-                raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        tokens, self._tokens = self._tokens, []
-        return tokens
+def _new_cache(pipeline: Pipeline) -> Cache:
+    hasher = PrefixHasher(pipeline.fingerprints, pipeline.cache.page_size)
+    return Cache(pipeline.plan.model.groups, pipeline.cache.pools, hasher, pipeline.plan.limits.tokens_in_flight)
 
 
 class Engine:
-    def __init__(self, pipeline: Pipeline, ring: Ring, metrics: Metrics) -> None:
+    def __init__(self, settings: RouterSettings, pipeline: Pipeline, ring: Ring, metrics: Metrics) -> None:
         self.pipeline = pipeline
-        self.fault: str | None = None
-        hasher = PrefixHasher(pipeline.fingerprints, pipeline.page_size)
-        cache = Cache(pipeline.groups, pipeline.pools, hasher, pipeline.limits.tokens_in_flight)
-        self.scheduler = Scheduler(pipeline.limits, cache)
-        self._ring, self._metrics = ring, metrics
+        self.scheduler = Scheduler(pipeline.plan.limits, _new_cache(pipeline), ring.epoch)
+        self.fault: str | None = None  # Why the ring is broken, while it is.
+        self.refusal: str | None = None  # Why new requests may not even wait.
+        self.closing = False
+        self.recoveries = 0
+        self._settings, self._ring, self._metrics = settings, ring, metrics
         self._streams: dict[Request, TokenStream] = {}
-        metrics.watch(self.scheduler)
-        metrics.up.set(1)
+        self._deadline: asyncio.TimerHandle | None = None
+        metrics.watch(self.scheduler, lambda: not self.fault and not self.closing)
 
-    async def run(self) -> None:
-        try:
-            await self._ring.run(self._on_result)
-        except RingBroken as error:
-            error.stage.state = "failed"
-            self.stop(f"The ring is broken: {error}. Restart the server, and that stage if it is down.")
-            _log.error("%s", self.fault)
+    async def keep_streams_alive(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for stream in self._streams.values():
+                stream.tick()
 
-    def stop(self, reason: str) -> None:
-        """End every request with `reason`, and refuse new ones."""
-        self.fault = self.fault or reason
-        self._metrics.up.set(0)
+    def pause(self, fault: str, failed_step: int | None) -> None:
+        """Requests wait, up to the recovery timeout."""
+        self.fault, timeout = fault, self._settings.recovery_timeout
+        if guilty := self.scheduler.interrupt(failed_step):
+            _log.error("A request of %d tokens breaks the ring by itself, and is ended.", len(guilty.tokens))
+            self._fail(guilty, GenerationFailed(f"This request breaks the ring even when it runs alone: {fault}."))
+        reason = f"The ring has not recovered in {timeout:g} s: {fault}. Bring that stage back, and try again."
+        self._deadline = asyncio.get_running_loop().call_later(timeout, self._refuse, reason)
+
+    def resume(self, pipeline: Pipeline, ring: Ring) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        kept = pipeline.fingerprints == self.pipeline.fingerprints and pipeline.plan.limits == self.pipeline.plan.limits
+        self.pipeline, self._ring, self.fault = pipeline, ring, None
+        self.refusal = self.refusal if self.closing else None
+        self.recoveries += 1
+        self._metrics.recoveries.inc()
         for request in list(self._streams):
-            self._fail(request, Unavailable(reason))
+            if not request.finish_reason and not self._fit(request):
+                self._fail(request, self._too_long())
+        self.scheduler.resume(ring.epoch, pipeline.plan.limits, self.scheduler.cache if kept else _new_cache(pipeline))
+        self._feed_ring()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others."""
+        self.closing, self.refusal = True, "The server is shutting down."
+        while self._streams:  # noqa: ASYNC110 (once in its life)
+            await asyncio.sleep(0.05)
+
+    def stop(self) -> None:
+        self.closing = True
+        self.scheduler.interrupt()
+        self._refuse("The server is shutting down.")
+
+    def check_room(self) -> None:
+        if self.refusal:
+            raise Unavailable(self.refusal)
+        limit, scheduler = self._settings.max_queued_requests, self.scheduler
+        if scheduler.waiting >= limit:
+            self._metrics.requests.labels("refused").inc()
+            raise Overloaded(f"{limit} requests are waiting already. Try again shortly.")
 
     @contextmanager
     def generate(self, request: Request) -> Iterator[TokenStream]:
         """Leaving the block cancels whatever is left of the request."""
-        if self.fault:
-            raise Unavailable(self.fault)
+        self.check_room()
+        if not self._fit(request):
+            raise self._too_long()
         self._streams[request] = stream = TokenStream()
         self.scheduler.add(request)
         self._feed_ring()
@@ -98,18 +106,35 @@ class Engine:
                 self._end(request, request.finish_reason or "cancelled")
                 self._feed_ring()
 
+    def on_result(self, result: pb.Result) -> None:
+        if self.scheduler.expects(result.epoch, result.number):
+            sampled = wire.Sampled(result)
+            advanced = self.scheduler.complete(sampled.token_ids)
+            self._feed_ring()
+            # The ring's writer is now due to run. Clients are served after it, while the stages compute.
+            asyncio.get_running_loop().call_soon(self._deliver, result, sampled, advanced)
+
+    def _fit(self, request: Request) -> bool:
+        """A ring of fewer hosts may have a smaller cache."""
+        request.shorten(self.pipeline.max_model_len)
+        return len(request.tokens) < self.pipeline.max_model_len
+
+    def _too_long(self) -> Unavailable:
+        limit = self.pipeline.max_model_len
+        return Unavailable(
+            f"A stage was lost, and the rest hold only {limit} tokens a request. Shorten it, or add hosts."
+        )
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = reason
+        for request in list(self._streams):
+            self._fail(request, Unavailable(reason))
+
     def _feed_ring(self) -> None:
         preemptions = self.scheduler.preemptions
-        while not self.fault and (step := self.scheduler.schedule()):
-            self._ring.send(wire.encode(step, self._ring.epoch, self.scheduler.cache.groups))
+        while step := self.scheduler.schedule():
+            self._ring.send(wire.encode(step, self.scheduler.cache.groups))
         self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
-
-    def _on_result(self, result: pb.Result) -> None:
-        sampled = wire.Sampled(result)
-        advanced = self.scheduler.complete(sampled.token_ids)
-        self._feed_ring()
-        # The ring's writer is now due to run. Clients are served after it, while the stages compute.
-        asyncio.get_running_loop().call_soon(self._deliver, result, sampled, advanced)
 
     def _deliver(self, result: pb.Result, sampled: wire.Sampled, advanced: list[tuple[int, Request]]) -> None:
         self._metrics.record_step(result.timings)

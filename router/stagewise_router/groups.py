@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from stagewise_proto.groups import first_visible
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.pages import PagePool
-from stagewise_router.request import Holding, Request
-
-ZERO = -1  # As the source of a copy.
+from stagewise_router.request import ZERO, Holding, Request
 
 
 def peak_pages(rule: pb.CacheGroup, page_size: int, lookahead: int) -> int:
@@ -130,7 +128,7 @@ class RecurrentGroup(Group):
 
     def advance(self, request: Request, held: Holding, before: int) -> None:
         if held.restore:
-            self.pool.release([held.restore[1]] if held.restore[1] != ZERO else [])
+            self.pool.release(held.source())
             held.restore = None
         if before in held.snapshots:
             self.pool.publish(held.snapshots[before], request.hashes[before // self._page_size - 1])

@@ -1,6 +1,6 @@
 """What /metrics reports. No label ever holds a user's text."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -11,10 +11,11 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
-    def __init__(self, stages: int) -> None:
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.up = self._gauge("up", "1 while the whole ring can serve.")
-        self.requests = self._counter("requests", "Requests ended.", "outcome")
+        self._up = self._gauge("up", "1 while the whole ring can serve.")
+        self.recoveries = self._counter("recoveries", "Times that the ring broke and was made whole again.")
+        self.requests = self._counter("requests", "Requests ended, or refused for a full queue.", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of requests that reached a first token.")
         self.cached_tokens = self._counter("prefix_cache_hits", "Of those, the tokens found in the prefix cache.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
@@ -23,21 +24,22 @@ class Metrics:
             "stagewise_time_to_first_token_seconds", "From arrival.", buckets=_SECONDS, registry=self.registry
         )
         self._steps = self._counter("steps", "Steps that came back.")
-        seconds = self._counter("stage_seconds", "Time that steps spent on each stage.", "stage", "phase")
-        self._seconds = [
-            [seconds.labels(rank, phase) for phase in ("queue", "compute", "send")] for rank in range(stages)
-        ]
+        self._stage_seconds = self._counter("stage_seconds", "Time that steps spent on each stage.", "stage", "phase")
+        self._by_rank: list[list[Counter]] = []
 
-    def watch(self, scheduler: Scheduler) -> None:
-        pools = [group.pool for group in scheduler.cache.groups]
+    def watch(self, scheduler: Scheduler, is_up: Callable[[], bool]) -> None:
+        self._up.set_function(is_up)
         self._gauge("num_requests_running", "Requests that hold pages.").set_function(lambda: len(scheduler.running))
         self._gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: scheduler.waiting)
         usage = self._gauge("kv_cache_usage_perc", "Share of pages held, in the fullest cache group.")
-        usage.set_function(lambda: max(1 - pool.available / pool.size for pool in pools))
+        usage.set_function(lambda: max(1 - each.pool.available / each.pool.size for each in scheduler.cache.groups))
 
     def record_step(self, timings: Iterable[pb.Timing]) -> None:
         self._steps.inc()
-        for (queue, compute, send), timing in zip(self._seconds, timings, strict=True):
+        for rank, timing in enumerate(timings):
+            if rank == len(self._by_rank):
+                self._by_rank.append([self._stage_seconds.labels(rank, each) for each in ("queue", "compute", "send")])
+            queue, compute, send = self._by_rank[rank]
             queue.inc(timing.queue_seconds)
             compute.inc(timing.compute_seconds)
             send.inc(timing.send_seconds)

@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
+ZERO = -1  # As the source of a copy.
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,11 @@ class Holding:
     restore: tuple[int, int] | None = None
     snapshots: dict[int, int] = field(default_factory=dict)  # By position.
 
+    def source(self) -> list[int]:
+        return [self.restore[1]] if self.restore and self.restore[1] != ZERO else []
+
     def everything(self) -> list[int]:
-        source = [self.restore[1]] if self.restore and self.restore[1] >= 0 else []
-        return [*self.pages, *source, *self.snapshots.values()]
+        return [*self.pages, *self.source(), *self.snapshots.values()]
 
 
 class Request:
@@ -54,9 +57,16 @@ class Request:
         self.in_flight = 0  # Steps that hold its pages.
         self.decoding = False
         self.awaited_pages: list[int] = []  # What it needed of each group when it was last refused admission.
+        self.furthest = 0  # The most tokens that it has ever had computed.
+        self.losses = 0  # Of stages, with it in flight, since it last got further.
+        self.suspect_until = 0  # It runs alone until this many tokens are computed.
 
     def __lt__(self, other: "Request") -> bool:
         return self.arrival < other.arrival
+
+    def shorten(self, limit: int) -> None:
+        """To `limit` tokens in all."""
+        self.sampling = replace(self.sampling, max_tokens=min(self.sampling.max_tokens, limit - self.prompt_tokens))
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -64,3 +74,12 @@ class Request:
             self.finish_reason = "stop"
         elif len(self.tokens) - self.prompt_tokens >= self.sampling.max_tokens:
             self.finish_reason = "length"
+
+
+class Chunk(NamedTuple):
+    """A request's share of one step."""
+
+    request: Request
+    start: int
+    end: int
+    samples: bool

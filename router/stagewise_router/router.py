@@ -2,21 +2,21 @@
 
 import asyncio
 import gc
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from stagewise_proto import VERSION
 from stagewise_proto.channels import Address
 from stagewise_proto.groups import kind_name
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router import startup
-from stagewise_router.engine import Engine, Unavailable
+from stagewise_router.cluster import Cluster
+from stagewise_router.engine import Engine
 from stagewise_router.metrics import Metrics
 from stagewise_router.ring import Ring
 from stagewise_router.settings import RouterSettings
-from stagewise_router.stages import Stage
+from stagewise_router.stages import together
+from stagewise_router.streams import Unavailable
 from stagewise_router.tokenizer import Tokenizer
 
 
@@ -32,59 +32,74 @@ class Router:
         settings: RouterSettings,
         source: pb.ModelSource,
         text_folder: pb.ModelSource,
-        addresses: Sequence[Address],
+        stages: Sequence[Address],
+        spares: Sequence[Address],
     ) -> None:
-        self.settings = settings
-        self.metrics = Metrics(len(addresses))
-        self._source, self._text_folder = source, text_folder
-        self._stages = [Stage(rank, address) for rank, address in enumerate(addresses)]
+        self.settings, self.metrics = settings, Metrics()
+        self._text_folder, self._cluster = text_folder, Cluster(settings, source, stages, spares)
         self._serving: Serving | None = None
 
-    async def start(self) -> Engine:
-        plan = await startup.plan(self.settings, self._source, self._stages)
+    async def start(self) -> Ring:
+        plan = await self._cluster.plan()
         tokenizer = await asyncio.to_thread(Tokenizer, self._text_folder)
-        pipeline = await startup.load(self.settings, self._stages, plan)
-        ring = Ring(self._stages, epoch=secrets.randbits(62) + 1)  # Random, so that no two routers share one.
-        await ring.open()
-        self._serving = Serving(Engine(pipeline, ring, self.metrics), tokenizer)
+        pipeline, ring = await self._cluster.form(plan)
+        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), tokenizer)
         gc.freeze()  # Or a full collection walks all of transformers between two tokens.
-        return self._serving.engine
+        return ring
+
+    async def run(self, ring: Ring) -> list[NoReturn]:
+        engine = self.serving().engine
+        return await together([self._cluster.supervise(engine, ring), engine.keep_streams_alive()])
+
+    async def drain(self) -> None:
+        if self._serving:
+            await self._serving.engine.drain()
 
     async def close(self) -> None:
         if self._serving:
-            self._serving.engine.stop("The server is shutting down.")
-        for stage in self._stages:
-            await stage.channel.close()
+            self._serving.engine.stop()
+        await self._cluster.close()
 
     def serving(self) -> Serving:
-        """Raises Unavailable, naming the stage at fault, unless the whole ring can serve."""
+        """Raises Unavailable until start-up is over."""
         if self._serving is None:
-            states = "; ".join(f"{stage} is {stage.activity}" for stage in self._stages)
-            raise Unavailable(f"The server is starting: {states}. Try again when /health answers 200.")
-        if self._serving.engine.fault:
-            raise Unavailable(self._serving.engine.fault)
+            raise Unavailable(f"The server is starting: {self._activities()}. Try again when /health answers 200.")
         return self._serving
+
+    def check_health(self) -> None:
+        """Raises Unavailable, naming the stage at fault, unless the whole ring can serve."""
+        engine = self.serving().engine
+        if engine.fault and not engine.closing:
+            raise Unavailable(f"The ring is recovering: {engine.fault}. Now {self._activities()}.")
+        if engine.refusal:
+            raise Unavailable(engine.refusal)
+
+    def _activities(self) -> str:
+        return "; ".join(f"{stage} {stage.activity}" for stage in self._cluster.stages)
 
     def status(self) -> dict[str, Any]:
         status = {
             "state": "starting",
             "version": VERSION,
             "model": self.settings.model_name,
-            "stages": [stage.status() for stage in self._stages],
+            "stages": [stage.status() for stage in self._cluster.stages],
+            "spares": [stage.status() for stage in self._cluster.spares],
         }
         if self._serving is None:
             return status
         engine = self._serving.engine
         pipeline, scheduler = engine.pipeline, engine.scheduler
+        broken = "failed" if engine.refusal else "recovering"
         return status | {
-            "state": "failed" if engine.fault else "serving",
+            "state": "draining" if engine.closing else broken if engine.fault else "serving",
             "error": engine.fault,
-            "dtype": pipeline.dtype,
+            "recoveries": engine.recoveries,
+            "dtype": pipeline.plan.model.dtype,
             "max_model_len": pipeline.max_model_len,
             "requests": {"running": len(scheduler.running), "waiting": scheduler.waiting},
             "steps_in_flight": len(scheduler.in_flight),
             "preemptions": scheduler.preemptions,
-            "page_size": pipeline.page_size,
+            "page_size": pipeline.cache.page_size,
             "cache_groups": [
                 {
                     "kind": kind_name(group.rule),

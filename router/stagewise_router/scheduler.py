@@ -5,10 +5,10 @@ import heapq
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from stagewise_router.blame import blame, credit
 from stagewise_router.cache import Cache, Match
-from stagewise_router.request import Request
+from stagewise_router.request import Chunk, Request
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,9 @@ class SchedulerLimits:
         return (self.stages + 1) * self.tokens
 
 
-class Chunk(NamedTuple):
-    request: Request
-    start: int
-    end: int
-    samples: bool
-
-
 @dataclass(frozen=True)
 class Step:
+    epoch: int
     number: int
     chunks: list[Chunk]  # Decodes first.
     has_decodes: bool
@@ -40,8 +34,9 @@ class Step:
 class Scheduler:
     """The cache must hold the longest request by itself. The oldest request can then always advance."""
 
-    def __init__(self, limits: SchedulerLimits, cache: Cache) -> None:
+    def __init__(self, limits: SchedulerLimits, cache: Cache, epoch: int = 1) -> None:
         self.cache = cache
+        self.epoch = epoch  # 0 while the ring is broken.
         self.running: list[Request] = []  # Oldest first.
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
@@ -68,21 +63,53 @@ class Scheduler:
             self._live.remove(request)
             if request.holdings:
                 self._stop_running(request)
+            if len(self._queue) > 2 * len(self._live) + 64:  # While the ring is broken, none surfaces.
+                self._queue = sorted(each for each in self._queue if each in self._live)
+
+    def interrupt(self, failed_step: int | None = None) -> Request | None:
+        """The epoch has ended. Drop its steps and preempt every request. Return the one at fault, now cancelled."""
+        steps, self.in_flight, self.epoch = self.in_flight, deque(), 0
+        blamed = (chunk for step in steps if failed_step in (None, step.number) for chunk in step.chunks)
+        guilty = blame(blamed, step_failed=failed_step is not None)
+        for request in {chunk.request: None for step in steps for chunk in step.chunks}:
+            request.in_flight = 0
+            if request not in self._live:
+                self._release(request)
+        for request in list(self.running):
+            self._preempt(request)
+        if guilty is None or guilty not in self._live:
+            return None
+        self.cancel(guilty)
+        return guilty
+
+    def resume(self, epoch: int, limits: SchedulerLimits, cache: Cache) -> None:
+        """`cache` is the old one if, and only if, every stage has kept its own."""
+        if cache is not self.cache:
+            for request in self._live:
+                request.hashes, request.awaited_pages = [], []
+        self.epoch, self._limits, self.cache, self._steps = epoch, limits, cache, 0
+
+    def expects(self, epoch: int, number: int) -> bool:
+        """Whether this is the result that `complete` takes next, and not a late one of an older epoch."""
+        return bool(self.in_flight) and (epoch, number) == (self.epoch, self.in_flight[0].number)
 
     def schedule(self) -> Step | None:
         """The next step, if the ring has room for one and there is work. Call until it gives None."""
         # A spare step hides the trip through the router, but would add to every token gap.
-        if len(self.in_flight) >= self._limits.stages + (not any(request.decoding for request in self.running)):
+        room = self._limits.stages + (not any(request.decoding for request in self.running))
+        if not self.epoch or len(self.in_flight) >= room:
             return None
         supplied = self._supply()
         if supplied is None:
             self._admit()
         candidates = self.running[:supplied]
+        if suspect := next((request for request in candidates if request.suspect_until), None):
+            candidates = [suspect] if suspect.in_flight == len(self.in_flight) else []
         decodes = self._decodes(candidates)
         chunks = decodes + self._prefills(candidates, self._limits.tokens - len(decodes))
         if not chunks:
             return None
-        self.in_flight.append(Step(self._steps, chunks, bool(decodes)))
+        self.in_flight.append(Step(self.epoch, self._steps, chunks, bool(decodes)))
         self._steps += 1
         return self.in_flight[-1]
 
@@ -91,6 +118,7 @@ class Scheduler:
         advanced, row, size = [], 0, self.cache.page_size
         for request, start, end, samples in self.in_flight.popleft().chunks:
             request.in_flight -= 1
+            credit(request, end)
             self.cache.advance(request, end)
             # One page behind, since a snapshot after a page is published only with the step that follows it.
             self._stop_leading(request, request.hashes[max(0, start // size - 1) : (end - 1) // size])
@@ -116,8 +144,7 @@ class Scheduler:
                 victim = self.running[-1]
                 if victim.in_flight:
                     return index
-                self._stop_running(victim)
-                heapq.heappush(self._queue, victim)
+                self._preempt(victim)
                 self.preemptions += 1
                 if victim is request:
                     return index
@@ -185,6 +212,10 @@ class Scheduler:
         for page_hash in uncached:
             self._computing.setdefault(page_hash, request)
         bisect.insort(self.running, request)
+
+    def _preempt(self, request: Request) -> None:
+        self._stop_running(request)
+        heapq.heappush(self._queue, request)
 
     def _stop_running(self, request: Request) -> None:
         self.running.remove(request)

@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import uvicorn
 import uvloop
@@ -18,6 +18,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.api.app import create_app
 from stagewise_router.router import Router
 from stagewise_router.settings import RouterSettings
+from stagewise_router.stages import together
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +33,13 @@ class _HttpServer(uvicorn.Server):
 class Stages(Protocol):
     def addresses(self) -> Sequence[Address]: ...
 
+    def spares(self) -> Sequence[Address]: ...
+
     def obituary(self) -> str | None:
         """How a stage ended, if one has and we can know."""
+
+    def revive(self) -> None:
+        """Start those again that have ended, if they are ours to start."""
 
 
 def run(settings: RouterSettings, source: pb.ModelSource, stages: Stages, listener: socket.socket) -> None:
@@ -42,13 +48,14 @@ def run(settings: RouterSettings, source: pb.ModelSource, stages: Stages, listen
     addresses = stages.addresses()
 
     async def main() -> None:
-        await _serve(Router(settings, source, text_folder, addresses), stages, listener)
+        await _serve(Router(settings, source, text_folder, addresses, stages.spares()), stages, listener)
 
     uvloop.run(main())
 
 
 async def _serve(router: Router, stages: Stages, listener: socket.socket) -> None:
-    url = f"http://{Address(router.settings.host, listener.getsockname()[1])}"
+    settings = router.settings
+    url = f"http{'s' * bool(settings.ssl_certfile)}://{Address(settings.host, listener.getsockname()[1])}"
     config = uvicorn.Config(
         create_app(router),
         http="httptools",
@@ -58,19 +65,39 @@ async def _serve(router: Router, stages: Stages, listener: socket.socket) -> Non
         access_log=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, or they race our close.
         timeout_graceful_shutdown=2,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
     )
     server = _HttpServer(config)
     http = asyncio.create_task(server.serve([listener]))
     work = asyncio.create_task(_work(router, stages, url))
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+    terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+    draining = asyncio.create_task(_drain(router, terminated))
+    draining.add_done_callback(lambda _: work.cancel())
+    loop.add_signal_handler(signal.SIGINT, work.cancel)
+    loop.add_signal_handler(signal.SIGTERM, lambda: work.cancel() if terminated.is_set() else terminated.set())
     try:
         with contextlib.suppress(asyncio.CancelledError):
             await work
     finally:
+        draining.cancel()
         await router.close()
         server.should_exit = True
         await http
+
+
+async def _drain(router: Router, terminated: asyncio.Event) -> None:
+    await terminated.wait()
+    _log.info("Finishing open requests, for up to %g s. Signal again to stop now.", router.settings.drain_timeout)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(router.drain(), router.settings.drain_timeout)
+
+
+async def _revive(stages: Stages) -> NoReturn:
+    while True:
+        _log.error("%s Starting it again.", await _death(stages))
+        stages.revive()
+        await asyncio.sleep(1)
 
 
 async def _death(stages: Stages) -> str:
@@ -86,15 +113,13 @@ async def _work(router: Router, stages: Stages, url: str) -> None:
         await asyncio.wait([starting, death], return_when=asyncio.FIRST_COMPLETED)
         if obituary := stages.obituary():
             raise StagewiseError(obituary)
-        engine = starting.result()
+        ring = starting.result()
     finally:
         starting.cancel()
         death.cancel()
-    pipeline = engine.pipeline
+    pipeline = router.serving().engine.pipeline
     _log.info(
         "Serving %s at %s/v1 (%s, requests of up to %d tokens, a cache of %d)",
-        router.settings.model_name, url, pipeline.dtype, pipeline.max_model_len, pipeline.cache_tokens,
+        router.settings.model_name, url, pipeline.plan.model.dtype, pipeline.max_model_len, pipeline.cache.tokens,
     )  # fmt: skip
-    await engine.run()
-    _log.error("%s", await _death(stages))
-    await asyncio.Event().wait()  # The ring is broken. Stay up, so that /health can say where.
+    await together([router.run(ring), _revive(stages)])

@@ -19,6 +19,12 @@ _SPARE = 2  # Bounded groups get up to this many times what running requests can
 _HIGHEST_LEVEL = 1 << 40
 
 
+def usable_bytes(sharing: Sequence[pb.Device], gpu_share: float) -> int:
+    """Of one device, from the reports of all the stages on it."""
+    usable = min(device.free_bytes for device in sharing) + sum(device.held_bytes for device in sharing)
+    return min(usable, int(sharing[0].total_bytes * gpu_share)) if sharing[0].accelerator else usable
+
+
 @dataclass(frozen=True)
 class Sizing:
     model: pb.ModelDescription
@@ -55,26 +61,32 @@ class Sizing:
         for identity in dict.fromkeys(device.id for device in devices):
             ranks = [rank for rank, device in enumerate(devices) if device.id == identity]
             device = devices[ranks[0]]
-            usable = min(devices[rank].free_bytes for rank in ranks) + sum(devices[rank].held_bytes for rank in ranks)
-            if device.accelerator:
-                usable = min(usable, int(device.total_bytes * gpu_share))
-            used, needed = sum(used_bytes[rank] for rank in ranks), self._bytes(ranks, 0)
-            if used + needed > usable:
+            usable, total = usable_bytes([devices[rank] for rank in ranks], gpu_share), self.need(ranks, used_bytes)
+            needed = self._bytes(ranks, 0)
+            if total > usable:
                 who = f"stage {ranks[0]}" if len(ranks) == 1 else f"stages {', '.join(map(str, ranks))}"
                 raise StagewiseError(
-                    f"The model does not fit: {device.name} of {who} has {gib(usable)} usable, but needs {gib(used)} "
-                    f"for the layers and {gib(needed)} to cache {self.least} tokens. "
+                    f"The model does not fit: {device.name} of {who} has {gib(usable)} usable, but needs "
+                    f"{gib(total - needed)} for the layers and {gib(needed)} to cache {self.least} tokens. "
                     "Add hosts, change --split, or lower --max-model-len or --kv-cache-tokens."
                 )
-            budget = (usable - used) * (1 if device.accelerator else _HOST_CACHE_SHARE)
+            budget = (usable - total + needed) * (1 if device.accelerator else _HOST_CACHE_SHARE)
             level = self._highest(ranks, max(budget, needed), level)
         return level
 
+    def need(self, ranks: Sequence[int], used_bytes: Sequence[int]) -> int:
+        """The least memory in which these stages can run."""
+        return sum(used_bytes[rank] for rank in ranks) + self._bytes(ranks, 0)
+
+    def layer_bytes(self, level: int) -> list[int]:
+        pools, size = self.pools(level), self.page_size
+        return [
+            pools[each.group] * (each.cache_bytes_per_token * size + each.state_bytes) for each in self.model.layers
+        ]
+
     def _bytes(self, ranks: Sequence[int], level: int) -> int:
-        pools, layers = self.pools(level), (self.model.layers[i] for rank in ranks for i in self.split[rank])
-        return sum(
-            pools[each.group] * (each.cache_bytes_per_token * self.page_size + each.state_bytes) for each in layers
-        )
+        sizes = self.layer_bytes(level)
+        return sum(sizes[layer] for rank in ranks for layer in self.split[rank])
 
     def _highest(self, ranks: Sequence[int], budget: float, limit: int) -> int:
         return bisect.bisect_right(range(limit + 1), budget, key=lambda level: self._bytes(ranks, level)) - 1

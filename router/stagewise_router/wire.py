@@ -28,7 +28,7 @@ def _table(step: Step, index: int, group: Group) -> pb.PageTable:
     return pb.PageTable(counts=counts.tobytes(), pages=pages.tobytes(), copies=copies.tobytes())
 
 
-def encode(step: Step, epoch: int, groups: Sequence[Group]) -> pb.Step:
+def encode(step: Step, groups: Sequence[Group]) -> pb.Step:
     tokens, starts, lengths, rows = (array("i") for _ in range(4))
     sampled = []
     for request, start, end, samples in step.chunks:
@@ -39,7 +39,7 @@ def encode(step: Step, epoch: int, groups: Sequence[Group]) -> pb.Step:
             rows.append(len(tokens) - 1)
             sampled.append(request.sampling)
     return pb.Step(
-        epoch=epoch,
+        epoch=step.epoch,
         number=step.number,
         token_ids=tokens.tobytes(),
         starts=starts.tobytes(),

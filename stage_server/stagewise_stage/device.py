@@ -1,8 +1,11 @@
 """The device that a stage computes on, and its memory."""
 
 import contextlib
+import logging
+import os
 import platform
 import socket
+import threading
 from pathlib import Path
 
 import psutil
@@ -10,6 +13,9 @@ import torch
 
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
+
+_log = logging.getLogger(__name__)
+_LAST_WORDS_SECONDS = 0.5  # For the router to hear which step it was.
 
 
 def open_device(name: str) -> torch.device:
@@ -46,6 +52,23 @@ def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
         free_bytes=free,
         held_bytes=held_bytes,
     )
+
+
+def used_bytes(device: torch.device) -> int:
+    """By this process. Host memory counts only once it has been touched."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def exit_if_broken(device: torch.device) -> None:
+    """After most CUDA errors, nothing but a new process can use the GPU."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        _log.critical("The GPU is unusable, so the stage exits: %s", error)
+        threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start()
 
 
 def _host_memory() -> tuple[int, int, str]:

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
-import grpc
 import torch
 
 from stagewise_proto import framing
-from stagewise_proto.channels import CHANNEL_OPTIONS
+from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_proto.v1.stage_pb2_grpc import StageStub
+from stagewise_stage import link
+from stagewise_stage.activity import Activity
+from stagewise_stage.device import exit_if_broken
 from stagewise_stage.runner import Runner
 from stagewise_stage.steps import CheckedStep
 from stagewise_stage.transfers import Pending
@@ -23,8 +24,10 @@ from stagewise_stage.transfers import Pending
 _log = logging.getLogger(__name__)
 
 
-class LinkError(StagewiseError):
-    """The fault lies with the next stage or the way there."""
+class _StepFailed(StagewiseError):
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(f"step {number} failed: {cause}")
+        self.failure = pb.Failure(number=number, cause=cause)
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,16 @@ class _Started:
 
 
 class Epoch:
-    def __init__(self, request: pb.OpenRequest, runner: Runner, compute: Executor) -> None:
+    def __init__(
+        self, request: pb.OpenRequest, runner: Runner, compute: Executor, activity: Activity, credentials: Credentials
+    ) -> None:
         if runner.is_last == bool(request.next_address) or not request.epoch:
             raise StagewiseError("An epoch needs a number, and a next stage unless this one holds the last layer.")
         self.number = request.epoch
         self.steps_done = 0
         self.ended = threading.Event()
-        self._next_address, self._runner, self._compute = request.next_address, runner, compute
+        self._request, self._runner, self._compute = request, runner, compute
+        self._activity, self._credentials = activity, credentials
         self._fault: Exception | None = None
         self._steps_received = 0
         self._receiving = threading.Lock()
@@ -64,11 +70,11 @@ class Epoch:
                 fields = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
                 yield pb.Event(result=pb.Result(epoch=step.epoch, number=step.number, timings=step.timings, **fields))
         else:
-            with grpc.insecure_channel(self._next_address, CHANNEL_OPTIONS) as channel:
-                link = StageStub(channel).Forward.future(self._frames())
-                link.add_done_callback(lambda call: self.end(LinkError(call.details() or "the link closed")))
+            with link.sending(self._request, self._credentials, self._frames(), self.end):
                 yield pb.Event(ready=pb.Ready())
                 self.ended.wait()
+        if isinstance(self._fault, _StepFailed):
+            yield pb.Event(failure=self._fault.failure)
         if self._fault:
             raise self._fault
 
@@ -78,8 +84,7 @@ class Epoch:
             try:
                 if first.step.number != self._steps_received:
                     raise StagewiseError(f"expected step {self._steps_received}, got step {first.step.number}")
-                checked = self._runner.check(first.step)
-                buffer = self._runner.receive_buffer(checked)
+                checked, buffer = self._accept(first.step)
                 framing.join(first, rest, buffer.numpy().data)
             except StagewiseError as error:
                 self.end(error)
@@ -87,24 +92,34 @@ class Epoch:
             self._steps_received += 1
             self._outbox.put(self._compute.submit(self._run, first.step, checked, buffer, time.perf_counter()))
 
+    def _accept(self, step: pb.Step) -> tuple[CheckedStep, torch.Tensor]:
+        try:
+            checked = self._runner.check(step)
+            return checked, self._runner.receive_buffer(checked)
+        except (StagewiseError, RuntimeError, MemoryError) as error:
+            raise _StepFailed(step.number, str(error)) from error
+
     def _run(self, step: pb.Step, checked: CheckedStep, buffer: torch.Tensor, received: float) -> _Started | None:
         if self.ended.is_set():
             return None
         started = time.perf_counter()
         try:
-            return _Started(step, self._runner.run(checked, buffer), received, started)
+            with self._activity.busy():
+                return _Started(step, self._runner.run(checked, buffer), received, started)
         except Exception as error:
             self._fail(step, error)
             return None
 
     def _fail(self, step: pb.Step, error: Exception) -> None:
         _log.error("Step %d failed", step.number, exc_info=error)
-        self.end(StagewiseError(f"step {step.number} failed: {error}"))
+        self.end(_StepFailed(step.number, (str(error).strip() or repr(error)).splitlines()[0][:500]))
+        exit_if_broken(self._runner.device)
 
     def _finished(self) -> Iterator[tuple[pb.Step, dict[str, torch.Tensor]]]:
         while (queued := self._outbox.get()) and (work := queued.result()):
             try:
-                output = work.output()
+                with self._activity.busy():
+                    output = work.output()
             except RuntimeError as error:  # A GPU reports a kernel's fault only when it is waited for.
                 self._fail(work.step, error)
                 return

@@ -4,6 +4,7 @@ from contextlib import closing
 from typing import Final
 
 import torch
+from huggingface_hub import constants
 
 from stagewise_kernels.layout import RecurrentShape
 from stagewise_kernels.packing import FP8
@@ -33,6 +34,7 @@ class Loader:
             raise StagewiseError(f"--quantization must be one of {listing(_QUANTIZATION_BITS)}.")
         self.layer_shapes = config.layer_shapes(FP8 if spec.fp8_cache else DTYPES[self.dtype])
 
+        self._can_fetch = bool(spec.source.revision) and not constants.HF_HUB_OFFLINE
         stored, dtype = formats.parse(config.quantization_config), DTYPES.get(config.dtype, torch.float32)
         self._source = RandomTensors(dtype, device) if spec.random_weights else Checkpoint(spec.source)
         quantization = "" if stored.readers else spec.quantization
@@ -57,7 +59,10 @@ class Loader:
         config, count = self.config, self.config.num_hidden_layers
         groups = Groups(self.layer_shapes)
         embedding, head = (self._manifest(range(end, end), ops).nbytes for end in (0, count))
-        sizes = [self._manifest(range(i, i + 1), ops).nbytes for i in range(count)]
+        manifests = (self._manifest(range(i, i + 1), ops) for i in range(count))
+        sizes, present = map(
+            list, zip(*((each.nbytes, self._source.are_here(each.needs)) for each in manifests), strict=True)
+        )
         sizes[-1] -= head
         sizes[0] -= 0 if count == 1 and config.tie_word_embeddings else embedding
         return pb.ModelDescription(
@@ -67,16 +72,19 @@ class Loader:
             groups=groups.rules,
             layers=[
                 pb.Layer(
-                    weight_bytes=size,
-                    group=group,
+                    weight_bytes=sizes[i],
+                    group=groups.of_layer[i],
+                    input_bytes_per_token=sum(config.activations(i).values()) * ops.dtype.itemsize,
+                    present=bool(present[i]),
                     cache_bytes_per_token=0 if isinstance(shape, RecurrentShape) else shape.bytes_per_token,
                     state_bytes=shape.state_bytes if isinstance(shape, RecurrentShape) else 0,
                 )
-                for size, group, shape in zip(sizes, groups.of_layer, self.layer_shapes, strict=True)
+                for i, shape in enumerate(self.layer_shapes)
             ],
             embedding_bytes=embedding,
             head_bytes=head,
             tied_embedding=config.tie_word_embeddings,
+            can_fetch=self._can_fetch,
         )
 
     def check(self, layers: range, ops: Ops) -> pb.CheckReply:

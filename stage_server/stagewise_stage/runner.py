@@ -10,10 +10,11 @@ from torch import Tensor
 
 from stagewise_kernels import selection
 from stagewise_proto.errors import StagewiseError
-from stagewise_proto.limits import MIN_PAGE_SIZE
+from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import steps
 from stagewise_stage.cache import BackendMap, CacheTensors, Groups
+from stagewise_stage.checkpoint import shards
 from stagewise_stage.graphs import DecodeGraphs
 from stagewise_stage.loading import DTYPES, Loader
 from stagewise_stage.metadata import Metadata
@@ -22,70 +23,98 @@ from stagewise_stage.progress import Progress
 from stagewise_stage.transfers import CudaTransfers, Pending, Transfers
 
 _log = logging.getLogger(__name__)
-_CPU_WORKING_BYTES = 256 << 20
 _CUDA_SLACK_BYTES = 768 << 20  # For graphs, kernel code and the allocator's fragments.
+
+
+def _identity(request: pb.LoadRequest) -> tuple[object, ...]:
+    """What decides the weights in memory. A folder's files may change under the same name."""
+    digests = sorted(shards.digests(request.model.source).items())
+    return request.model, request.layers, request.attention_backend, digests
+
+
+def _check_limits(limits: pb.StepLimits) -> None:
+    if not 0 < limits.sequences <= limits.tokens < 2**30 or not 2 <= limits.context < 2**30:
+        raise StagewiseError("Step limits must allow a sequence, a token for each sequence, and two positions.")
 
 
 class Runner:
     """All methods but `check` and `receive_buffer` belong to the stage's compute thread."""
 
+    _limits: pb.StepLimits
     _rules: steps.StepRules
     _graphs: DecodeGraphs | None
 
     def __init__(self, request: pb.LoadRequest, device: torch.device, threads: int, progress: Progress) -> None:
+        _check_limits(request.limits)
         loader = Loader(request.model, device)
-        self._config = config = loader.config
-        self._spec, self._limits, self._device = request.model, request.limits, device
+        self._identity, self._config, self.device = _identity(request), loader.config, device
         self._layers = layers = loader.layers(request.layers)
-        if not 0 < self._limits.sequences <= self._limits.tokens or self._limits.context < 2:
-            raise StagewiseError("Step limits must allow a sequence, a token for each sequence, and two positions.")
-        self.is_last = layers.stop == config.num_hidden_layers
-        self.dtype = loader.dtype
+        self.is_last, self.dtype = layers.stop == self._config.num_hidden_layers, loader.dtype
 
         kernels = selection.select(device, DTYPES[self.dtype], threads, request.attention_backend)
         torch.set_num_threads(kernels.torch_threads)
-        self._ops = kernels.ops
-        shapes = loader.layer_shapes
+        self._ops, shapes = kernels.ops, loader.layer_shapes
         self._shapes, self._groups = {layer: shapes[layer] for layer in layers}, Groups(shapes)
         self._backends = BackendMap(self._shapes, self._groups, kernels, request.attention_backend)
         if kernels.slow_because:
             _log.warning("Using the slow torch reference: %s.", kernels.slow_because)
-        self._with_graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
         self._transfers = CudaTransfers(device) if device.type == "cuda" else Transfers()
         self._model, weight_bytes = loader.load(layers, self._ops, progress)
-        self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple))
+        self._prepared: tuple[pb.StepLimits, bool] | None = None
+        self._allocation: pb.AllocateRequest | None = None
+        self._fingerprint = b""
         self.loaded = pb.LoadReply(
+            model=request.model,
+            model_layers=len(shapes),
             layers=request.layers,
             backends=self._backends.names,
             page_multiple=self._backends.page_multiple,
             weight_bytes=weight_bytes,
-            working_bytes=self._measure_working_bytes(weight_bytes),
             kernels=self._ops.name,
-            graphs=self._with_graphs,
             load_id=secrets.token_hex(8),
         )
 
-    @property
-    def held_bytes(self) -> int:
-        # Host memory counts as free until it is touched, so only the weights are sure to come back.
-        return torch.cuda.memory_reserved(self._device) if self._device.type == "cuda" else self.loaded.weight_bytes
+    def holds(self, request: pb.LoadRequest) -> bool:
+        return _identity(request) == self._identity
 
-    def allocate(self, request: pb.AllocateRequest) -> None:
-        slots = [pages * request.page_size for pages in request.pages]
-        if len(slots) != len(self._groups.rules) or not 0 < min(slots) <= max(slots) < 2**31:
+    def prepare(self, request: pb.LoadRequest) -> pb.LoadReply:
+        """Take on the parts of a Load that need no new weights."""
+        if self._prepared != (request.limits, request.enforce_eager):
+            _check_limits(request.limits)
+            self._prepared, self._limits = None, request.limits
+            self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple))
+            self.loaded.graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
+            self.loaded.working_bytes = self._measure_working_bytes(self.loaded.weight_bytes)
+            self._prepared = request.limits, request.enforce_eager
+        return self.loaded
+
+    def allocate(self, request: pb.AllocateRequest) -> bytes:
+        """Return the fingerprint. It stays only for the same tensors and the same router."""
+        last = self._allocation
+        if not (last and (last.page_size, last.pages) == (request.page_size, request.pages)):
+            self._make_cache(request.page_size, list(request.pages))
+        if not (request.router_id and request == last):
+            self._fingerprint = hashlib.sha256(repr(self._identity).encode() + secrets.token_bytes(16)).digest()
+        self._allocation = request
+        return self._fingerprint
+
+    def check_cache_user(self, router_id: str) -> None:
+        if not self._allocation or self._allocation.router_id != router_id:
+            raise StagewiseError("It has no cache for this router. Call Allocate first.")
+
+    def _make_cache(self, page_size: int, pools: list[int]) -> None:
+        if len(pools) != len(self._groups.rules) or not 0 < min(pools) * page_size <= max(pools) * page_size < 2**31:
             raise StagewiseError("Each cache group needs between 1 and 2^31 slots.")
-        if request.page_size % self._backends.page_multiple:
+        if page_size % self._backends.page_multiple:
             raise StagewiseError(f"This stage's page size must be a multiple of {self._backends.page_multiple}.")
-        self._use_cache(request.page_size)  # The old tensors must be gone before the new ones come.
-        self._use_cache(request.page_size, list(request.pages))
+        self._use_cache(page_size)  # The old tensors must be gone before the new ones come.
+        self._use_cache(page_size, pools)
         self._rehearse([min(self._limits.tokens, self._limits.context, 8)])
-        if self._with_graphs:
-            self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self._device)
+        if self.loaded.graphs:
+            self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self.device)
         # Largest first, so that the smaller graphs fit in its memory.
         for size in reversed(self._graphs.sizes) if self._graphs else [1]:
             self._rehearse([1] * size)
-        identity = self._spec.SerializeToString(), self._layers, self.loaded.load_id
-        self.fingerprint = hashlib.sha256(repr(identity).encode() + secrets.token_bytes(16)).digest()
 
     def check(self, step: pb.Step) -> steps.CheckedStep:
         return steps.check(step, self._rules)
@@ -113,7 +142,7 @@ class Runner:
             buffer = graphs.buffer[: metadata.size].copy_(staged, non_blocking=True)
             outputs = graphs.run(metadata, inputs, tokens)
         else:
-            buffer = staged.to(self._device, non_blocking=True)
+            buffer = staged.to(self.device, non_blocking=True)
             outputs = self._forward(metadata, buffer, inputs, int(step.context_lens.max()))
         if not self.is_last:
             return {name: tensor.to(self._ops.dtype) for name, tensor in outputs.items()}
@@ -155,9 +184,8 @@ class Runner:
         """By default one page for each group, which is enough to rehearse."""
         groups = self._groups
         pools = pools or [1] * len(groups.rules)
-        self.fingerprint = b""  # Until the new tensors are warmed up.
-        self._graphs = None
-        self._cache = CacheTensors(self._shapes, groups, page_size, pools, self._device)
+        self._allocation = self._graphs = None  # Until the new tensors are warmed up.
+        self._cache = CacheTensors(self._shapes, groups, page_size, pools, self.device)
         self._rules = steps.StepRules(
             limits=self._limits,
             vocab_size=self._config.vocab_size,
@@ -175,12 +203,12 @@ class Runner:
 
     def _measure_working_bytes(self, weight_bytes: int) -> int:
         """Run the largest steps: one with every sequence, and one long chunk at the end of the longest context."""
-        if self._device.type != "cuda":
-            return _CPU_WORKING_BYTES
+        if self.device.type != "cuda":
+            return working_bytes(accelerator=False)
         limits = self._limits
         longest = min(limits.tokens, limits.context)
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self._device)
+        torch.cuda.reset_peak_memory_stats(self.device)
         self._rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences)
         self._rehearse([longest], start=limits.context - longest)
-        return torch.cuda.max_memory_reserved(self._device) - weight_bytes + _CUDA_SLACK_BYTES
+        return torch.cuda.max_memory_reserved(self.device) - weight_bytes + _CUDA_SLACK_BYTES

@@ -16,9 +16,11 @@ from stagewise_stage.service import StageService, StageSettings
 def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
     """Return the running server and where it listens, which matters when port 0 was asked for."""
     favour_latency()
-    server = grpc.server(ThreadPoolExecutor(16, "rpc"), options=SERVER_OPTIONS)
+    server = grpc.server(
+        ThreadPoolExecutor(64, "rpc"), interceptors=settings.credentials.interceptors(), options=SERVER_OPTIONS
+    )
     try:
-        port = server.add_insecure_port(str(settings.listen))
+        port = settings.credentials.listen(server, settings.listen)
     except RuntimeError as error:
         raise StagewiseError(
             f"Cannot listen on {settings.listen}: the port is in use or the address is not this host's. "

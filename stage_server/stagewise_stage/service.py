@@ -1,13 +1,15 @@
 """The Stage service. Each call is documented in stage.proto."""
 
 import gc
+import itertools
 import logging
 import secrets
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import grpc
 import torch
@@ -15,20 +17,26 @@ import torch
 from stagewise_kernels import selection
 from stagewise_kernels.reference import Ops
 from stagewise_proto import PROTOCOL_REVISION, VERSION
-from stagewise_proto.channels import CHANNEL_OPTIONS, Address
+from stagewise_proto.channels import Address
+from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_proto.v1.stage_pb2_grpc import StageServicer, StageStub
+from stagewise_proto.v1.stage_pb2_grpc import StageServicer
+from stagewise_stage import link
+from stagewise_stage.activity import Activity
 from stagewise_stage.checkpoint import shards
-from stagewise_stage.device import describe_device, open_device
-from stagewise_stage.epoch import Epoch, LinkError
+from stagewise_stage.device import describe_device, open_device, used_bytes
+from stagewise_stage.epoch import Epoch
+from stagewise_stage.lease import TAKEN, Lease
 from stagewise_stage.loading import DTYPES, Loader
 from stagewise_stage.progress import Progress
 from stagewise_stage.runner import Runner
+from stagewise_stage.speed import measure_speed
 
 _log = logging.getLogger(__name__)
-_PROBE_SECONDS = 5
+_T = TypeVar("_T")
 _MAX_DETAIL = 6000  # gRPC drops a status whose text passes about 8 KiB.
+_PATIENCE_SECONDS = 1  # How often a waiting call looks whether its caller is still there.
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class StageSettings:
     layers: range | None = None
     advertise: Address | None = None
     attention_backend: str | None = None  # Overrides the router's choice.
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 @contextmanager
@@ -49,40 +58,67 @@ def _reported(context: grpc.ServicerContext) -> Iterator[None]:
     except StagewiseError as error:
         _log.warning("%s", error)
         text = str(error) if len(str(error)) <= _MAX_DETAIL else f"{str(error)[:_MAX_DETAIL]}... (see the stage's log)"
-        context.abort(
-            grpc.StatusCode.ABORTED if isinstance(error, LinkError) else grpc.StatusCode.FAILED_PRECONDITION, text
-        )
+        is_link = isinstance(error, link.LinkError)
+        context.abort(grpc.StatusCode.ABORTED if is_link else grpc.StatusCode.FAILED_PRECONDITION, text)
     except (MemoryError, torch.OutOfMemoryError):
         remedy = "Add stages, or lower --kv-cache-tokens or --max-num-batched-tokens."
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"It ran out of memory. {remedy}")
+
+
+def _wait_while_wanted(done: Callable[[], object], context: grpc.ServicerContext) -> None:
+    """Or a stuck compute thread would collect all of the server's threads, one abandoned call at a time."""
+    while not done():
+        if not context.is_active():
+            raise StagewiseError("The router went away.")
 
 
 class StageService(StageServicer):
     def __init__(self, settings: StageSettings) -> None:
         self._settings = settings
         self._device = open_device(settings.device)
+        self._empty_bytes = used_bytes(self._device)
         self._id = secrets.token_hex(8)
+        self._lease, self._activity = Lease(), Activity()
         # All tensor work shares one thread, so a Load waits for an old epoch's last step.
         self._compute = ThreadPoolExecutor(1, "compute", self._enter_compute_thread)
         self._changing = threading.Lock()
         self._runner: Runner | None = None
         self._epoch: Epoch | None = None
         self._progress: Progress | None = None
+        self._speed = 0.0
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.StageInfo:
-        runner, epoch, pinned, progress = self._runner, self._open_epoch(), self._settings.layers, self._progress
+        runner, epoch, pinned = self._runner, self._open_epoch(), self._settings.layers
+        held = max(0, used_bytes(self._device) - self._empty_bytes) if runner else 0
         return pb.StageInfo(
             stage_id=self._id,
             protocol_revision=PROTOCOL_REVISION,
             version=VERSION,
-            device=describe_device(self._device, runner.held_bytes if runner else 0),
+            device=describe_device(self._device, held),
             advertised_address=str(self._settings.advertise or ""),
             pinned_layers=pb.LayerRange(start=pinned.start, end=pinned.stop) if pinned else None,
             loaded=runner.loaded if runner else None,
             epoch=epoch.number if epoch else 0,
             steps_done=epoch.steps_done if epoch else 0,
-            progress=progress.report() if progress else None,
+            pulse=self._pulse(),
         )
+
+    def Watch(self, request_iterator: Iterator[pb.Beat], context: grpc.ServicerContext) -> Iterator[pb.Pulse]:
+        with _reported(context):
+            first = next(request_iterator, pb.Beat())
+            if not first.router_id or not 0 < first.lease_seconds <= 3600:
+                raise StagewiseError("A beat needs a router_id, and a lease of up to an hour.")
+            with self._lease.held_by(first.router_id, first.lease_seconds):
+                for _ in itertools.chain([first], request_iterator):
+                    self._lease.renew(first.router_id, first.lease_seconds)
+                    yield self._pulse()
+
+    def Measure(self, request: pb.MeasureRequest, context: grpc.ServicerContext) -> pb.Speed:
+        with _reported(context):
+            if not self._speed:
+                self._lease.admit(request.router_id)
+                self._speed = self._on_compute(lambda: measure_speed(self._device, self._settings.threads), context)
+            return pb.Speed(bytes_per_second=self._speed)
 
     def Describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> pb.ModelDescription:
         with _reported(context):
@@ -97,43 +133,27 @@ class StageService(StageServicer):
             return loader.check(loader.layers(request.layers), ops)
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.StageInfo:
-        with _reported(context), grpc.insecure_channel(str(Address.parse(request.address)), CHANNEL_OPTIONS) as channel:
-            try:
-                info: pb.StageInfo = StageStub(channel).Info(pb.InfoRequest(), timeout=_PROBE_SECONDS)
-            except grpc.RpcError as error:
-                raise LinkError(
-                    f"It cannot reach the next stage at {request.address}. "
-                    "Open that port, or start the next stage with --advertise HOST:PORT."
-                ) from error
-            return info
+        with _reported(context):
+            return link.probe(request, self._settings.credentials)
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.LoadReply:
-        with _reported(context), self._between_epochs():
+        with _reported(context), self._between_epochs(request.router_id, context):
             layers, pinned = range(request.layers.start, request.layers.end), self._settings.layers
             if pinned and layers != pinned:
                 raise StagewiseError(f"It was started with --layers {pinned.start}:{pinned.stop} and loads no others.")
-            self._runner = self._epoch = None
-            self._progress = progress = Progress(wanted=context.is_active)
-            try:
-                self._runner = self._compute.submit(self._load, request, progress).result()
-            finally:
-                self._progress = None
-            _log.info("Loaded layers %d:%d of %s", layers.start, layers.stop, request.model.source.name)
-            return self._runner.loaded
+            return self._on_compute(lambda: self._load(request, Progress(wanted=context.is_active)), context)
 
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> pb.AllocateReply:
-        with _reported(context), self._between_epochs():
-            runner = self._loaded(request.load_id)
-            self._compute.submit(runner.allocate, request).result()
-            return pb.AllocateReply(fingerprint=runner.fingerprint)
+        with _reported(context), self._between_epochs(request.router_id, context):
+            fingerprint = self._on_compute(lambda: self._loaded(request.load_id).allocate(request), context)
+            return pb.AllocateReply(fingerprint=fingerprint)
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> Iterator[pb.Event]:
         with _reported(context):
-            with self._between_epochs():
-                runner = self._loaded(request.load_id)
-                if not runner.fingerprint:
-                    raise StagewiseError("It has no cache. Call Allocate first.")
-                self._epoch = epoch = Epoch(request, runner, self._compute)
+            with self._between_epochs(request.router_id, context):
+                runner = self._on_compute(lambda: self._loaded(request.load_id), context)  # After all older steps.
+                runner.check_cache_user(request.router_id)
+                epoch = self._epoch = Epoch(request, runner, self._compute, self._activity, self._settings.credentials)
             try:
                 if context.add_callback(epoch.end):  # False if the router has already gone.
                     yield from epoch.events()
@@ -143,11 +163,20 @@ class StageService(StageServicer):
     def Forward(self, request_iterator: Iterator[pb.Frame], context: grpc.ServicerContext) -> pb.ForwardReply:
         with _reported(context):
             for frame in request_iterator:
-                epoch = self._open_epoch()
-                if epoch is None or frame.step.epoch != epoch.number:
-                    raise StagewiseError(f"epoch {frame.step.epoch} is not open")
-                epoch.receive(frame, request_iterator)
+                self._receive(frame, request_iterator)
             return pb.ForwardReply()
+
+    def _receive(self, frame: pb.Frame, rest: Iterator[pb.Frame]) -> None:
+        epoch = self._open_epoch()
+        if epoch is None or frame.step.epoch != epoch.number:
+            raise StagewiseError(f"epoch {frame.step.epoch} is not open")
+        epoch.receive(frame, rest)
+
+    def _pulse(self) -> pb.Pulse:
+        progress = self._progress
+        return pb.Pulse(
+            progress=progress.report() if progress else None, stalled_seconds=self._activity.stalled_seconds()
+        )
 
     def _loader(self, spec: pb.ModelSpec) -> tuple[Loader, Ops]:
         loader = Loader(spec, self._device)
@@ -163,20 +192,42 @@ class StageService(StageServicer):
         return epoch if epoch and not epoch.ended.is_set() else None
 
     @contextmanager
-    def _between_epochs(self) -> Iterator[None]:
-        with self._changing:
-            # A router that has just exited may not have been missed yet.
-            if self._epoch and not self._epoch.ended.wait(1):
-                raise StagewiseError("It is serving another router. Stop that router, or use other stages.")
+    def _between_epochs(self, router: str, context: grpc.ServicerContext) -> Iterator[None]:
+        _wait_while_wanted(lambda: self._changing.acquire(timeout=_PATIENCE_SECONDS), context)
+        try:
+            is_holder = self._lease.admit(router)
+            if self._epoch and is_holder:  # Behind a partition, the old epoch may not have been missed yet.
+                self._epoch.end()
+            if self._epoch and not self._epoch.ended.wait(_PATIENCE_SECONDS):
+                raise StagewiseError(TAKEN)
+            self._epoch = None
             yield
+        finally:
+            self._changing.release()
+
+    def _on_compute(self, work: Callable[[], _T], context: grpc.ServicerContext) -> _T:
+        future = self._compute.submit(work)
+        try:
+            _wait_while_wanted(lambda: wait([future], _PATIENCE_SECONDS).done, context)
+        finally:
+            future.cancel()
+        return future.result()
 
     def _enter_compute_thread(self) -> None:
         torch.set_grad_enabled(False)
+        self._activity.follow_this_thread()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def _load(self, request: pb.LoadRequest, progress: Progress) -> Runner:
-        gc.collect()  # The old weights must be gone before the new ones come.
-        torch.cuda.empty_cache()
+    def _load(self, request: pb.LoadRequest, progress: Progress) -> pb.LoadReply:
         request.attention_backend = self._settings.attention_backend or request.attention_backend
-        return Runner(request, self._device, self._settings.threads, progress)
+        if not (self._runner and self._runner.holds(request)):
+            self._runner, self._progress = None, progress
+            gc.collect()  # The old weights must be gone before the new ones come.
+            torch.cuda.empty_cache()
+            try:
+                self._runner = Runner(request, self._device, self._settings.threads, progress)
+            finally:
+                self._progress = None
+            _log.info("Loaded layers %d:%d of %s", request.layers.start, request.layers.end, request.model.source.name)
+        return self._runner.prepare(request)

@@ -1,12 +1,17 @@
-"""Stage runners chained in this process, for tests that need many models or splits and no network."""
+"""Stage runners chained in this process, for tests that need many models or splits."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import grpc
 import numpy as np
 import torch
 
+from stagewise_proto.channels import SERVER_OPTIONS, Address
 from stagewise_proto.files import read_config
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_proto.v1.stage_pb2_grpc import add_StageServicer_to_server
 from stagewise_router import wire
 from stagewise_router.cache import Cache
 from stagewise_router.pages import PrefixHasher
@@ -16,8 +21,24 @@ from stagewise_stage.cache import Groups
 from stagewise_stage.models import parse_config
 from stagewise_stage.progress import Progress
 from stagewise_stage.runner import Runner
+from stagewise_stage.service import StageService, StageSettings
 
 PAGES, STEP_TOKENS = 96, 48
+
+
+@contextmanager
+def stage_servers(count):
+    """For a real router, when a test must reach into the stages."""
+    servers, addresses = [grpc.server(ThreadPoolExecutor(8), options=SERVER_OPTIONS) for _ in range(count)], []
+    for server in servers:
+        add_StageServicer_to_server(StageService(StageSettings(Address("127.0.0.1", 0), "cpu", threads=1)), server)
+        addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+        server.start()
+    try:
+        yield addresses
+    finally:
+        for server in servers:
+            server.stop(0)
 
 
 def _groups(folder):
@@ -32,6 +53,7 @@ def load(folder, start, end, dtype="float32", device="cpu", sequences=4, spec=No
         **options,
     )
     runner = Runner(request, torch.device(device), threads=2, progress=Progress())
+    runner.prepare(request)
     runner.allocate(
         pb.AllocateRequest(page_size=max(16, runner.loaded.page_multiple), pages=[PAGES] * len(_groups(folder)))
     )
@@ -50,7 +72,7 @@ def generate(folder, cuts, prompts, max_tokens=4, **options):
     for request in tokens:
         scheduler.add(request)
     while step := scheduler.schedule():
-        sampled = wire.Sampled(_pass_through(runners, wire.encode(step, 1, cache.groups)))
+        sampled = wire.Sampled(_pass_through(runners, wire.encode(step, cache.groups)))
         for row, request in scheduler.complete(sampled.token_ids):
             tokens[request].append(sampled.token(row, request))
     return [{"choices": [{"logprobs": _logprobs(each)}]} for each in tokens.values()]

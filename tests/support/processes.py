@@ -12,6 +12,8 @@ from pathlib import Path
 
 import httpx
 
+from support.zygote import Forked
+
 COMMAND = (sys.executable, "-P", "-m", "stagewise")
 
 
@@ -33,16 +35,21 @@ def free_port():
 
 
 class Process:
-    def __init__(self, *arguments, command=COMMAND, env=None, cwd=None):
+    def __init__(self, *arguments, command=None, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed with the process)
-        self.process = subprocess.Popen(
-            [*command, *map(str, arguments)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            start_new_session=True,
-        )
+        arguments, env = list(map(str, arguments)), env or {}
+        ordinary = command is None and all(name.startswith("STAGEWISE_") for name in env)
+        if ordinary and arguments[0] in ("stage", "router"):
+            self.process = Forked(arguments, self._log.name, env, str(cwd or Path.cwd()))
+        else:
+            self.process = subprocess.Popen(
+                [*(command or COMMAND), *arguments],
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                env=os.environ | env,
+                cwd=cwd,
+                start_new_session=True,
+            )
 
     def __enter__(self):
         return self
@@ -64,7 +71,7 @@ class Process:
             assert match or not exited, self.output
             return match
 
-        return wait_for(found, 240)
+        return wait_for(found, 240 if os.environ.get("TEST_DEVICE") else 90)
 
     def refusal(self):
         """The one message of a command that must fail."""

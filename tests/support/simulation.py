@@ -67,19 +67,28 @@ class GroupModel:
 class Simulation:
     def __init__(self, seed):
         self.random = generator = random.Random(seed)
-        stages, tokens = generator.randint(1, 4), generator.choice([2, 3, 8, 32])
-        self.limits = SchedulerLimits(stages, generator.randint(1, stages), tokens, generator.randint(2, tokens))
         spans = {WINDOW: generator.choice([1, 6, 8, 13]), CHUNK: generator.choice([6, 8, 16])}
-        rules = [pb.CacheGroup(kind=kind, span=spans.get(kind, 0)) for kind in MIXES[seed % len(MIXES)]]
-        pools = [self.least_pages(rule) + generator.choice([0, 4, 24]) for rule in rules]
-        self.cache = Cache(rules, pools, PrefixHasher([b"rank"], PAGE), self.limits.tokens_in_flight)
-        self.scheduler = Scheduler(self.limits, self.cache)
-        self.models = [GroupModel(group) for group in self.cache.groups]
-        self.most_held = [self.least_pages(rule) for rule in rules]
+        self.rules = [pb.CacheGroup(kind=kind, span=spans.get(kind, 0)) for kind in MIXES[seed % len(MIXES)]]
+        self.epoch = 1
+        self.new_stages()
+        self.scheduler = Scheduler(self.limits, self.cache, self.epoch)
+        self.late = []  # The epoch and number of steps that were dropped.
+        self.poisons = {}  # The position that a request cannot get past, and whether that crashes a stage.
         self.prefixes = [[generator.randrange(2) for _ in range(24)] for _ in range(3)]
         self.ring = deque()  # Steps as they were sent: stages see no later change.
         self.live = {}
         self.seen = Counter()
+
+    def new_stages(self):
+        """Another split, with empty caches of other sizes."""
+        generator = self.random
+        stages, tokens = generator.randint(1, 4), generator.choice([2, 3, 8, 32])
+        self.limits = SchedulerLimits(stages, generator.randint(1, stages), tokens, generator.randint(2, tokens))
+        self.most_held = [self.least_pages(rule) for rule in self.rules]
+        pools = [least + generator.choice([0, 4, 24]) for least in self.most_held]
+        hasher = PrefixHasher([b"rank %d" % self.epoch], PAGE)
+        self.cache = Cache(self.rules, pools, hasher, self.limits.tokens_in_flight)
+        self.models = [GroupModel(group) for group in self.cache.groups]
 
     def least_pages(self, rule):
         if rule.span:
@@ -93,6 +102,10 @@ class Simulation:
         sampling = Sampling(generator.randint(1, LONGEST - len(prompt)), stop_token_ids=frozenset([STOP]))
         request = Request(prompt, sampling, generator.choice(["", "", "salt"]))
         self.live[request] = solo_run(request)
+        if generator.random() < 0.03:  # With a salt of its own, or it might find the place cached.
+            request.cache_salt = f"poison {generator.random()}"
+            self.live[request] = solo_run(request)
+            self.poisons[request] = generator.randrange(len(self.live[request][0]) - 1 or 1), generator.random() < 0.5
         self.scheduler.add(request)
 
     def cancel(self):
@@ -102,7 +115,12 @@ class Simulation:
         self.scheduler.cancel(request)
 
     def finish_step(self):
+        for request, start, end, _ in self.scheduler.in_flight[0].chunks:
+            position, crashes = self.poisons.get(request, (-1, False))
+            if start <= position < end:
+                return self.break_ring(None if crashes else self.ring[0][0].number, restarts=crashes)
         message, spans, sampled = self.ring.popleft()
+        assert self.scheduler.expects(message.epoch, message.number)
         for model, table in zip(self.models, message.tables, strict=True):
             model.run(table, spans)
         for _, request in self.scheduler.complete(sampled):
@@ -110,10 +128,41 @@ class Simulation:
             if request.finish_reason:
                 assert list(request.tokens) == self.live.pop(request)[0]
                 self.seen.update(finished=1, hits=bool(request.cached_tokens))
+        return None
+
+    def lose_stage(self):
+        # With no word of a step, and as often as this, an innocent request would be taken for the cause.
+        if all(request.losses < 2 for request in self.live):
+            self.break_ring(None, restarts=self.random.random() < 0.5)
+
+    def break_ring(self, failed_step, restarts):
+        for message, spans, _ in list(self.ring)[: self.random.randint(0, len(self.ring))]:
+            for model, table in zip(self.models, message.tables, strict=True):
+                model.run(table, spans)  # Some stages got further than the router knows.
+        self.late = [(message.epoch, message.number) for message, _, _ in self.ring] + self.late[:20]
+        self.ring.clear()
+        if guilty := self.scheduler.interrupt(failed_step):
+            assert guilty in self.poisons, "an innocent request was ended"
+            del self.live[guilty]
+            self.seen["isolated"] += 1
+        self.check_pages()
+        assert all(group.pool.available == group.pool.size for group in self.cache.groups)
+        for _ in range(self.random.randrange(3)):
+            (self.cancel if self.live and self.random.random() < 0.5 else self.arrive)()
+            assert not self.scheduler.schedule()
+        self.epoch += 1
+        if restarts:
+            self.new_stages()
+        self.scheduler.resume(self.epoch, self.limits, self.cache)
+        self.seen["restarts" if restarts else "failed steps" if failed_step is not None else "partitions"] += 1
+
+    def late_result(self):
+        assert not self.scheduler.expects(*self.random.choice(self.late))
+        self.seen["late results"] += 1
 
     def schedule(self):
         while step := self.scheduler.schedule():
-            message = wire.encode(step, 1, self.cache.groups)
+            message = wire.encode(step, self.cache.groups)
             assert list(array("i", message.token_ids)) == [
                 t for r, a, b, _ in step.chunks for t in self.live[r][0][a:b]
             ]
@@ -145,8 +194,12 @@ class Simulation:
 
     def run(self, events):
         for _ in range(events):
-            weights = 2 * (len(self.live) < 12), 0.4 * bool(self.live), 10 * bool(self.ring)
-            self.apply(self.random.choices((self.arrive, self.cancel, self.finish_step), weights)[0])
+            weights = 2 * (len(self.live) < 12), 0.4 * bool(self.live), 10 * bool(self.ring), 0.1, bool(self.late) / 4
+            self.apply(
+                self.random.choices(
+                    (self.arrive, self.cancel, self.finish_step, self.lose_stage, self.late_result), weights
+                )[0]
+            )
         for _ in range(5000):
             if self.ring:
                 self.apply(self.finish_step)

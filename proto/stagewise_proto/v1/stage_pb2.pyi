@@ -19,7 +19,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StageInfo(_message.Message):
-    __slots__ = ("stage_id", "protocol_revision", "version", "device", "advertised_address", "pinned_layers", "loaded", "epoch", "steps_done", "progress")
+    __slots__ = ("stage_id", "protocol_revision", "version", "device", "advertised_address", "pinned_layers", "loaded", "epoch", "steps_done", "pulse")
     STAGE_ID_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_REVISION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -29,7 +29,7 @@ class StageInfo(_message.Message):
     LOADED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
-    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    PULSE_FIELD_NUMBER: _ClassVar[int]
     stage_id: str
     protocol_revision: int
     version: str
@@ -39,8 +39,36 @@ class StageInfo(_message.Message):
     loaded: LoadReply
     epoch: int
     steps_done: int
+    pulse: Pulse
+    def __init__(self, stage_id: _Optional[str] = ..., protocol_revision: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., advertised_address: _Optional[str] = ..., pinned_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., loaded: _Optional[_Union[LoadReply, _Mapping]] = ..., epoch: _Optional[int] = ..., steps_done: _Optional[int] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ...) -> None: ...
+
+class Beat(_message.Message):
+    __slots__ = ("router_id", "lease_seconds")
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    lease_seconds: float
+    def __init__(self, router_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+
+class Pulse(_message.Message):
+    __slots__ = ("progress", "stalled_seconds")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     progress: Progress
-    def __init__(self, stage_id: _Optional[str] = ..., protocol_revision: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., advertised_address: _Optional[str] = ..., pinned_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., loaded: _Optional[_Union[LoadReply, _Mapping]] = ..., epoch: _Optional[int] = ..., steps_done: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    stalled_seconds: float
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., stalled_seconds: _Optional[float] = ...) -> None: ...
+
+class MeasureRequest(_message.Message):
+    __slots__ = ("router_id",)
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    def __init__(self, router_id: _Optional[str] = ...) -> None: ...
+
+class Speed(_message.Message):
+    __slots__ = ("bytes_per_second",)
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    bytes_per_second: float
+    def __init__(self, bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("phase", "done_bytes", "total_bytes")
@@ -101,7 +129,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests")
+    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests", "can_fetch")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +146,7 @@ class ModelDescription(_message.Message):
     HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIED_EMBEDDING_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    CAN_FETCH_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_positions: int
@@ -127,7 +156,8 @@ class ModelDescription(_message.Message):
     head_bytes: int
     tied_embedding: bool
     digests: _containers.ScalarMap[str, str]
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    can_fetch: bool
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ..., can_fetch: bool = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "span")
@@ -150,16 +180,20 @@ class CacheGroup(_message.Message):
     def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., span: _Optional[int] = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token", "state_bytes")
+    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token", "state_bytes", "input_bytes_per_token", "present")
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INPUT_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
     weight_bytes: int
     group: int
     cache_bytes_per_token: int
     state_bytes: int
-    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
+    input_bytes_per_token: int
+    present: bool
+    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., input_bytes_per_token: _Optional[int] = ..., present: bool = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("address",)
@@ -213,21 +247,23 @@ class Disk(_message.Message):
     def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager")
+    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_BACKEND_FIELD_NUMBER: _ClassVar[int]
     ENFORCE_EAGER_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     model: ModelSpec
     layers: LayerRange
     limits: StepLimits
     attention_backend: str
     enforce_eager: bool
-    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ...) -> None: ...
+    router_id: str
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id")
+    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +279,8 @@ class LoadReply(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_LAYERS_FIELD_NUMBER: _ClassVar[int]
     layers: LayerRange
     backends: _containers.ScalarMap[int, str]
     page_multiple: int
@@ -251,17 +289,21 @@ class LoadReply(_message.Message):
     kernels: str
     graphs: bool
     load_id: str
-    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ...) -> None: ...
+    model: ModelSpec
+    model_layers: int
+    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., model_layers: _Optional[int] = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
-    __slots__ = ("page_size", "pages", "load_id")
+    __slots__ = ("page_size", "pages", "load_id", "router_id")
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     page_size: int
     pages: _containers.RepeatedScalarFieldContainer[int]
     load_id: str
-    def __init__(self, page_size: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., load_id: _Optional[str] = ...) -> None: ...
+    router_id: str
+    def __init__(self, page_size: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., load_id: _Optional[str] = ..., router_id: _Optional[str] = ...) -> None: ...
 
 class AllocateReply(_message.Message):
     __slots__ = ("fingerprint",)
@@ -270,22 +312,36 @@ class AllocateReply(_message.Message):
     def __init__(self, fingerprint: _Optional[bytes] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ("epoch", "next_address", "load_id")
+    __slots__ = ("epoch", "next_address", "load_id", "router_id", "timeout_seconds")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     LOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     next_address: str
     load_id: str
-    def __init__(self, epoch: _Optional[int] = ..., next_address: _Optional[str] = ..., load_id: _Optional[str] = ...) -> None: ...
+    router_id: str
+    timeout_seconds: float
+    def __init__(self, epoch: _Optional[int] = ..., next_address: _Optional[str] = ..., load_id: _Optional[str] = ..., router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("ready", "result")
+    __slots__ = ("ready", "result", "failure")
     READY_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     ready: Ready
     result: Result
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
+    failure: Failure
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("number", "cause")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    cause: str
+    def __init__(self, number: _Optional[int] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ()

@@ -19,6 +19,16 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
                 )
+        self.Watch = channel.stream_stream(
+                '/stagewise.v1.Stage/Watch',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Beat.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Pulse.FromString,
+                )
+        self.Measure = channel.unary_unary(
+                '/stagewise.v1.Stage/Measure',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Speed.FromString,
+                )
         self.Describe = channel.unary_unary(
                 '/stagewise.v1.Stage/Describe',
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.DescribeRequest.SerializeToString,
@@ -66,6 +76,21 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request_iterator, context):
+        """Leases the stage for as long as the call lasts and its beats come, and answers each beat.
+        Meanwhile it refuses Watch, Load, Allocate and Open with any other router_id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Measure(self, request, context):
+        """The stage's speed, measured at the first call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """The sizes of a model, from its config and tensor names. Fetches no weights and changes nothing.
         """
@@ -88,21 +113,23 @@ class StageServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Fetches and loads a range of layers, replacing any loaded before. Refused while an epoch is open.
+        """Fetches and loads a range of layers, unless it has them already. This call and the next two end
+        an open epoch if they come from the lease holder, and are otherwise refused during one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Allocate(self, request, context):
-        """Creates the cache tensors and warms up. Refused while an epoch is open.
+        """Creates the cache tensors and warms up, unless it has them at this size already.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Open(self, request, context):
-        """Opens an epoch, which lasts as long as the call. A fault ends the call with an error status.
+        """Opens an epoch, which lasts as long as the call, once older steps are done or dropped.
+        A fault ends the call with an error status.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,6 +149,16 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.SerializeToString,
+            ),
+            'Watch': grpc.stream_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Beat.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Pulse.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.MeasureRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Speed.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -182,6 +219,40 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Info',
             stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Watch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/stagewise.v1.Stage/Watch',
+            stagewise__proto_dot_v1_dot_stage__pb2.Beat.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.Pulse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Measure',
+            stagewise__proto_dot_v1_dot_stage__pb2.MeasureRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.Speed.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

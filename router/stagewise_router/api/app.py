@@ -16,8 +16,8 @@ from stagewise_router.api.formats import ChatFormat, CompletionFormat, Json
 from stagewise_router.api.generation import Generation, check_text
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
-from stagewise_router.engine import Unavailable
-from stagewise_router.router import Router
+from stagewise_router.router import Router, Serving
+from stagewise_router.streams import Overloaded, Unavailable
 from stagewise_router.tokenizer import ChatFormatError
 
 _Body = TypeVar("_Body", bound=GenerationBody)
@@ -25,12 +25,14 @@ _MAX_BODY_BYTES = 16 << 20
 
 
 async def _read(request: Request, schema: type[_Body], model: str) -> _Body:
-    data = bytearray()
+    data, too_large = bytearray(), ApiError(f"The body is over the limit of {_MAX_BODY_BYTES} bytes. Shorten it.", 413)
+    if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+        raise too_large
     try:
         async for part in request.stream():
             data += part
             if len(data) > _MAX_BODY_BYTES:
-                raise ApiError(f"The body is over the limit of {_MAX_BODY_BYTES} bytes. Shorten the prompt.", 413)
+                raise too_large
     except ClientDisconnect as error:
         raise ApiError("The body was cut short.") from error
     body = schema.parse(bytes(data))
@@ -55,14 +57,20 @@ def create_app(router: Router) -> FastAPI:
         if not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), (api_key or "").encode())):
             raise ApiError("Send the API key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
 
+    def admit() -> Serving:
+        """Before the body is read, so that a refusal costs next to nothing."""
+        serving = router.serving()
+        serving.engine.check_room()
+        return serving
+
     app = FastAPI(title="Stagewise", version=VERSION, openapi_url=None)
-    for kind in ApiError, HTTPException, ChatFormatError, Unavailable, Exception:
+    for kind in ApiError, HTTPException, ChatFormatError, Unavailable, Overloaded, Exception:
         app.add_exception_handler(kind, _on_error)
     guarded = APIRouter(dependencies=[Depends(authorize)] if api_key else [])
 
     @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body, serving = await _read(request, CompletionBody, model), router.serving()
+        serving, body = admit(), await _read(request, CompletionBody, model)
         prompt = body.prompt
         check_text(len(prompt) if isinstance(prompt, str) else 0, serving)
         ids = await asyncio.to_thread(serving.tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
@@ -72,7 +80,7 @@ def create_app(router: Router) -> FastAPI:
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body, serving = await _read(request, ChatBody, model), router.serving()
+        serving, body = admit(), await _read(request, ChatBody, model)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         check_text(sum(len(each.content) for each in body.messages), serving)
@@ -98,7 +106,7 @@ def create_app(router: Router) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
-        router.serving()
+        router.check_health()
         return {"status": "ok"}
 
     @app.get("/metrics")

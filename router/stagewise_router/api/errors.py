@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from stagewise_router.engine import GenerationFailed, Unavailable
+from stagewise_router.streams import GenerationFailed, Overloaded, Unavailable
 from stagewise_router.tokenizer import ChatFormatError
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class ApiError(Exception):
         self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status)
+        return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None)
 
 
 def translate(error: Exception) -> ApiError:
@@ -34,6 +34,8 @@ def translate(error: Exception) -> ApiError:
             return ApiError(str(error), param="messages")
         case Unavailable():
             return ApiError(str(error), 503, code="unavailable")
+        case Overloaded():
+            return ApiError(str(error), 429, code="rate_limit_exceeded")
         case GenerationFailed():
             return ApiError(str(error), 500)
     _log.error("A request failed", exc_info=error)

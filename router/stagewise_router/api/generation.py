@@ -7,9 +7,9 @@ from typing import Any
 
 from stagewise_router.api.errors import ApiError
 from stagewise_router.api.schemas import GenerationBody
-from stagewise_router.engine import TokenStream
 from stagewise_router.request import FinishReason, Request, Sampling
 from stagewise_router.router import Serving
+from stagewise_router.streams import TokenStream
 from stagewise_router.text import Detokenizer, StopStrings
 from stagewise_router.wire import Token
 
@@ -41,7 +41,7 @@ def check_text(characters: int, serving: Serving) -> None:
 
 
 def _check_prompt(prompt: Sequence[int], max_tokens: int | None, serving: Serving) -> None:
-    limit, vocab = serving.engine.pipeline.max_model_len, serving.engine.pipeline.vocab_size
+    limit, vocab = serving.engine.pipeline.max_model_len, serving.engine.pipeline.plan.model.vocab_size
     if not prompt:
         raise ApiError("The prompt is empty. It needs at least one token.", param="prompt")
     if len(prompt) >= limit:
@@ -77,7 +77,7 @@ class Generation:
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             temperature=body.temperature if body.temperature >= _GREEDY_BELOW else 0.0,
             top_p=body.top_p,
-            top_k=min(max(body.top_k, 0), pipeline.vocab_size),
+            top_k=min(max(body.top_k, 0), pipeline.plan.model.vocab_size),
             top_logprobs=top_logprobs,
             stop_token_ids=frozenset() if body.ignore_eos else serving.tokenizer.eos_ids,
         )
@@ -88,7 +88,7 @@ class Generation:
         self._generated = self._characters = 0
 
     async def pieces(self, stream: TokenStream) -> AsyncIterator[Piece]:
-        """One piece for each batch of tokens. A client that falls behind thus gets fewer, longer ones."""
+        """One piece for each batch of tokens, and an empty one for each lull. A slow client gets fewer, longer ones."""
         reason = None
         while not reason:
             text, tokens, offsets = "", [], []

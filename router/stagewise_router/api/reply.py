@@ -67,6 +67,9 @@ class Reply(Response):
         ending, first = b"", True
         try:
             async for piece in pieces:
+                if not piece.tokens:  # Proxies and clients give up on a connection that stays silent.
+                    await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                    continue
                 chunk = self._envelope | {"choices": [self._spelling.choice(piece, streamed=True, first=first)]}
                 await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
                 first = False

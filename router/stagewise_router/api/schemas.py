@@ -67,6 +67,8 @@ class GenerationBody(BaseModel):
         try:
             fields = pydantic_core.from_json(body, allow_inf_nan=False)
         except ValueError as error:
+            if "recursion limit" in str(error):
+                raise ApiError("The body nests more than 200 levels of JSON. Flatten it.") from error
             raise ApiError(f"The body is not valid JSON: {error}.") from error
         if not isinstance(fields, dict):
             raise ApiError("The body must be a JSON object.")

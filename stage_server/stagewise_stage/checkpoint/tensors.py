@@ -67,6 +67,9 @@ class RandomTensors:
     def close(self) -> None:
         """Nothing is open."""
 
+    def are_here(self, names: Collection[str]) -> bool:
+        return True
+
 
 class Checkpoint:
     """With an index, only the shards that hold the required tensors are ever asked for."""
@@ -121,6 +124,9 @@ class Checkpoint:
                 f"The tensors of {self._source.name} do not match its config.json. Download it again, or check that "
                 f"its quantization_config belongs to these files. Tensors {report}."
             )
+
+    def are_here(self, names: Collection[str]) -> bool:
+        return all(files.local(self._source, shard) for shard in {self._index.get(name) for name in names} if shard)
 
     def downloads(self, names: Collection[str]) -> dict[str, int]:
         """The size of each shard that holds any of these tensors and is not here yet."""

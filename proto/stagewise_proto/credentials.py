@@ -1,0 +1,111 @@
+"""The cluster token and TLS, for both ends of every gRPC connection."""
+
+import functools
+import secrets
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+
+from stagewise_proto.channels import Address, channel_options
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1.stage_pb2_grpc import StageStub
+
+
+def check_key_pair(cert: Path | None, key: Path | None, flags: str) -> None:
+    """gRPC and uvicorn report a bad pair late and obscurely."""
+    if bool(cert) != bool(key):
+        raise StagewiseError(f"{flags} go together. Give both.")
+    try:
+        if cert:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise StagewiseError(
+            f"Cannot use {cert} and {key} ({error.strerror}). {flags} need a PEM certificate and its unencrypted key."
+        ) from error
+
+
+def check_secret(secret: str | None, flag: str) -> None:
+    if secret and not (secret.isascii() and secret.isprintable() and secret == secret.strip()):
+        raise StagewiseError(f"{flag} must be printable ASCII, with no space or line break at its ends. Correct it.")
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    cert: Path | None = None
+    key: Path | None = None
+    ca: Path | None = None  # Verifies the stages that this process dials.
+    mutual: bool = False  # And those who dial it.
+
+    def __post_init__(self) -> None:
+        check_secret(self.token, "STAGEWISE_TOKEN")
+        check_key_pair(self.cert, self.key, "--tls-cert and --tls-key")
+        if self.mutual and not (self.cert and self.ca):
+            raise StagewiseError("--mutual-tls needs --tls-cert, --tls-key and --tls-ca. Give them all.")
+        try:
+            if self.ca:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(self.ca)
+        except OSError as error:
+            raise StagewiseError(
+                f"Cannot use {self.ca} ({error.strerror}). --tls-ca needs PEM certificates."
+            ) from error
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+    def channel(self, address: str, timeout: float) -> grpc.Channel:
+        tls, options = self._client_tls(), channel_options(timeout)
+        return grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
+
+    def aio_channel(self, address: str, timeout: float) -> grpc.aio.Channel:
+        tls, options = self._client_tls(), channel_options(timeout)
+        return grpc.aio.secure_channel(address, tls, options) if tls else grpc.aio.insecure_channel(address, options)
+
+    def aio_stub(self, channel: grpc.aio.Channel) -> Any:
+        """Every call of it carries the token."""
+        stub = StageStub(channel)
+        for name, method in vars(stub).items():
+            setattr(stub, name, functools.partial(method, metadata=self.metadata))
+        return stub
+
+    def listen(self, server: grpc.Server, address: Address) -> int:
+        if not (self.cert and self.key):
+            if self.ca:
+                raise StagewiseError("A stage with --tls-ca needs --tls-cert and --tls-key too. Give them.")
+            return server.add_insecure_port(str(address))
+        pair, roots = (self.key.read_bytes(), self.cert.read_bytes()), _read(self.ca) if self.mutual else None
+        return server.add_secure_port(str(address), grpc.ssl_server_credentials([pair], roots, self.mutual))
+
+    def interceptors(self) -> list[grpc.ServerInterceptor]:
+        return [_TokenCheck(self.metadata[0][1])] if self.token else []
+
+    def _client_tls(self) -> grpc.ChannelCredentials | None:
+        if not (self.ca or self.cert):
+            return None
+        return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))
+
+
+def _read(path: Path | None) -> bytes | None:
+    return path.read_bytes() if path else None
+
+
+class _TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, expected: str) -> None:
+        self._expected = expected.encode()
+
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        if secrets.compare_digest(given.encode(), self._expected):
+            return continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)  # This kind never waits for a request.
+
+
+def _refuse(requests: object, context: grpc.ServicerContext) -> NoReturn:
+    context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, "The cluster token is missing or wrong. Set one STAGEWISE_TOKEN on every host."
+    )
