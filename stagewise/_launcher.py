@@ -110,7 +110,9 @@ class LocalStages:
             if process.poll() == -signal.SIGKILL:
                 return f"Stage {rank} was killed, perhaps for lack of memory. Free some, or lower --kv-cache-tokens."
             if process.returncode is not None:
-                return f"Stage {rank} exited with status {process.returncode}. Its messages, if any, are above."
+                said = process.stdout.read().strip() if process.stdout else ""
+                why = "Its messages, if any, are above." if not said or said.startswith(READY) else said
+                return f"Stage {rank} exited with status {process.returncode}. {why}"
         return None
 
     @staticmethod

@@ -39,8 +39,8 @@ class Cluster:
         variables = dict(HF_ENDPOINT=self.hub.url, HF_HOME=home, HF_HUB_CACHE=home, HF_TOKEN=who, HF_HUB_OFFLINE="0")
         return variables | dict(NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1") | more
 
-    def stage(self, rank, **more):
-        return self._stack.enter_context(Stage(env=self._environment(f"stage{rank}", **more)))
+    def stage(self, rank, port=0, **more):
+        return self._stack.enter_context(Stage(port=port, env=self._environment(f"stage{rank}", **more)))
 
     def router(self, name, stages=None, **more):
         return router(
@@ -107,11 +107,13 @@ def test_a_stage_killed_while_downloading_keeps_its_whole_shards_and_then_works_
 
     hub.midway = midway
     with cluster.router("killed", [cluster.stages[0], victim, cluster.stages[2]]) as server:
-        assert "stage 1" in server.refusal()
-    hub.reset(folder)
-    offline = cluster.stage(1, HF_HUB_OFFLINE="1")
-    with cluster.router("killed") as server:
+        server.said("stage 1 .* Start-up goes on when it is back")
+        victim.process.wait()
+        hub.reset(folder)
+        reborn = cluster.stage(1, port=victim.address.rpartition(":")[2])
         server.ready()
+    reborn.process.kill()
+    offline = cluster.stage(1, HF_HUB_OFFLINE="1")
     assert hub.shards("stage1") == [last]
     hub.reset(folder)
     with cluster.router("killed", [cluster.stages[0], offline, cluster.stages[2]], HF_HUB_OFFLINE="1") as server:

@@ -161,6 +161,18 @@ def test_a_head_of_its_own_outranks_a_tied_config(own_model):
     assert_matches(own_model, [0, 3, 6], Reference(own_model))
 
 
+@pytest.mark.parametrize("cuts", [[0, 6], [0, 3, 6]])
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path, cuts):
+    reference = Reference(tiny.build(tmp_path, tie_word_embeddings=True))
+    tiny.edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert_matches(tmp_path, cuts, reference)
+
+
+def test_gpt_oss_without_a_dtype_is_bfloat16(tmp_path):
+    tiny.edit_config(tiny.build(tmp_path, family="gpt_oss", stored=torch.bfloat16), torch_dtype=None)
+    assert in_process.load(tmp_path, 0, 1, dtype="auto").dtype == "bfloat16"
+
+
 def test_a_broken_file_that_no_stage_needs_is_ignored(sharded):
     folder, _ = sharded
     (folder / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1")

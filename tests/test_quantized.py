@@ -74,6 +74,10 @@ PUBLISHED = {
 VARIANTS = {
     "gptq v2, a partial group": (lambda tool: tool.gptq("gptq_v2", group=128), SIZES),
     "gptq, whole rows, biases": (lambda tool: with_zero_biases(tool.gptq(group=-1)), QWEN_MOE),
+    "gptq deepseek, some biases": (
+        lambda tool: with_zero_biases(tool.gptq(group=32)),
+        SIZES | dict(family="deepseek_v3", q_lora_rank=64, kv_lora_rank=64, modules=r"q_a_proj|kv_b_proj"),
+    ),
     "gptq, an order for each matrix": (lambda tool: tool.gptq(order=by_name), QWEN_MOE),
     "gptq, some matrices in 8 bits": (dynamic, SIZES),
     "gptq head": (lambda tool: tool.gptq(order=by_name), SIZES | dict(modules="lm_head", vocab_size=352)),

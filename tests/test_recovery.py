@@ -266,3 +266,31 @@ def test_a_stuck_step_is_noticed_and_a_slow_one_is_not(undisturbed, monkeypatch)
                 server.said(r"broken: stage 1 .* is stuck in a step")
             released.set()
             assert (streams.results(), server.status()["recoveries"]) == (expected, trouble == "stuck")
+
+
+def test_a_stage_that_fails_every_step_is_replaced_and_no_request_is_blamed(undisturbed, monkeypatch):
+    (folder, expected), run, broken = undisturbed("llama"), Runner.run, []
+
+    def failing(self, step, received):
+        if self.loaded.load_id in broken:
+            raise RuntimeError("a full disk")
+        return run(self, step, received)
+
+    monkeypatch.setattr(Runner, "run", failing)
+    with in_process.stage_servers(3) as (*ring, spare), router(folder, ring, *FLAGS, "--spare", spare) as server:
+        streams = Streams(server.ready()).underway()
+        broken.append(server.status()["stages"][1]["load_id"])
+        assert (streams.results(), server.status()["stages"][1]["address"]) == (expected, spare)
+
+
+def test_a_slow_spare_gives_way_to_the_stage_that_comes_back_whole(undisturbed, monkeypatch):
+    (folder, expected), released = undisturbed("llama"), threading.Event()
+    monkeypatch.setattr(Runner, "__init__", lambda *_: released.wait(60) and 1 / 0)
+    with Stage() as first, Stage() as last, in_process.stage_servers(1) as (spare,):
+        with router(folder, [first, last], *FLAGS, "--spare", spare, "--stage-timeout", 2) as server:
+            streams = Streams(server.ready()).underway()
+            last.process.send_signal(signal.SIGSTOP)
+            server.said(f"Loading layers .* on stage 1 .{spare}")
+            last.process.send_signal(signal.SIGCONT)
+            assert (streams.results(), last.output.count("Loaded layers")) == (expected, 1)
+        released.set()

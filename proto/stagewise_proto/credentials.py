@@ -59,11 +59,11 @@ class Credentials:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     def channel(self, address: str, timeout: float) -> grpc.Channel:
-        tls, options = self._client_tls(), channel_options(timeout)
+        tls, options = self._client_tls, channel_options(timeout)
         return grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
 
     def aio_channel(self, address: str, timeout: float) -> grpc.aio.Channel:
-        tls, options = self._client_tls(), channel_options(timeout)
+        tls, options = self._client_tls, channel_options(timeout)
         return grpc.aio.secure_channel(address, tls, options) if tls else grpc.aio.insecure_channel(address, options)
 
     def aio_stub(self, channel: grpc.aio.Channel) -> Any:
@@ -84,7 +84,9 @@ class Credentials:
     def interceptors(self) -> list[grpc.ServerInterceptor]:
         return [_TokenCheck(self.metadata[0][1])] if self.token else []
 
+    @functools.cached_property
     def _client_tls(self) -> grpc.ChannelCredentials | None:
+        """Read once, so that a file which is being replaced cannot break a redial."""
         if not (self.ca or self.cert):
             return None
         return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))

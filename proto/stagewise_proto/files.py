@@ -23,6 +23,10 @@ _FOREIGN = {
 }
 
 
+class HubError(StagewiseError):
+    """It may pass."""
+
+
 def pin(model: str) -> pb.ModelSource:
     """Resolve what the user typed to a folder's full path, or to one commit of a repository."""
     folder = Path(model).expanduser()
@@ -143,7 +147,7 @@ def from_hub(repository: str, name: str, pinned: bool = True) -> Iterator[None]:
         if isinstance(cause, hub_errors.OfflineModeIsEnabled if pinned else hub_errors.RepositoryNotFoundError):
             return  # Offline, the cache is all there is of a pinned model.
         what = f"{name} of {repository}" if pinned else f"{repository} is not a folder, and its {name}"
-        raise StagewiseError(
+        raise HubError(
             f"{what} could not be fetched from Hugging Face "
             f"({(str(cause).strip() or repr(cause)).splitlines()[0]}). Check the name, the network, the disk and "
             "HF_TOKEN, or set HF_HUB_OFFLINE=1 to use only what is cached."

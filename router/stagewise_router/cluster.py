@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import secrets
 import time
@@ -12,17 +11,23 @@ from typing import NoReturn
 from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router import assembly, lineup
+from stagewise_router import assembly
 from stagewise_router.assembly import Pipeline
 from stagewise_router.engine import Engine
+from stagewise_router.lineup import Lineup, Outage, already_loaded
 from stagewise_router.plan import Plan
 from stagewise_router.planning import Planner
 from stagewise_router.ring import Ring
 from stagewise_router.settings import RouterSettings
+from stagewise_router.sizing import DoesNotFit
 from stagewise_router.stages import Stage, StageFault, while_up
 
 _log = logging.getLogger(__name__)
-_REMINDER_SECONDS, _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 10, 0.5, 5
+_REMINDER_SECONDS, _POLL_SECONDS = 10, 0.25
+
+
+class _Restored(Exception):
+    """The broken ring's own stages are back, with their weights."""
 
 
 class Cluster:
@@ -30,64 +35,55 @@ class Cluster:
         self, settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Address], spares: Sequence[Address]
     ) -> None:
         self._settings, self._planner, router_id = settings, Planner(settings, source), secrets.token_hex(8)
-        self.stages = [Stage(address, rank, settings, router_id) for rank, address in enumerate(stages)]
-        self._members = self.stages + [Stage(address, None, settings, router_id) for address in spares]
+        self._listed = [Stage(address, rank, settings, router_id) for rank, address in enumerate(stages)]
+        self._members = self._listed + [Stage(address, None, settings, router_id) for address in spares]
+        self.stages = self._listed
         self._changed = asyncio.Event()
-        self._watchers: list[asyncio.Task[NoReturn]] = []
+        self._watchers = [asyncio.create_task(stage.watch(self._changed.set)) for stage in self._members]
         self._ring: Ring | None = None
 
     @property
     def spares(self) -> list[Stage]:
         return [stage for stage in self._members if stage not in self.stages]
 
-    async def plan(self) -> Plan:
-        """Wait for the stages however long it takes, since processes start in any order."""
-        self._watchers = [asyncio.create_task(stage.watch(self._changed.set)) for stage in self._members]
-        began = reminded = time.monotonic()
+    async def start(self) -> tuple[Pipeline, Ring]:
         while True:
-            for stage in self.stages:
-                if stage.refusal:
-                    raise StagewiseError(f"{stage}: {stage.refusal}")
-            absent = [stage for stage in self.stages if stage.fault]
-            loaded, waited = self._already_loaded(), time.monotonic() - began
-            # The last router may have left a working ring of other stages than those listed.
-            if loaded and (waited > self._settings.stage_timeout if absent else len(loaded) == len(self.stages)):
-                self._seat(loaded)
-                break
-            if not absent and (waited > _RETRY_SECONDS or not any(stage.fault for stage in self.spares)):
-                break
-            if time.monotonic() > reminded + _REMINDER_SECONDS:
-                reminded = time.monotonic()
-                for stage in absent:
-                    _log.warning("Waiting for %s. Is it listening, with the port open and the same use of TLS?", stage)
-            await self._pause(_RETRY_SECONDS)
-        if loaded == self.stages:
-            with contextlib.suppress(StagewiseError):  # Under new flags it may no longer fit.
-                split = tuple(filter(None, map(self._held, loaded)))
-                return await while_up(self.stages, self._planner.plan(self.stages, split))
-        return await while_up(self.stages, self._planner.plan(self.stages, self._settings.split))
-
-    async def form(self, plan: Plan, previous: Pipeline | None = None) -> tuple[Pipeline, Ring]:
-        pipeline = await while_up(self.stages, assembly.assemble(self._settings, self.stages, plan, previous))
-        self._ring = ring = Ring(self.stages, self._settings.stage_timeout)
-        await while_up(self.stages, ring.open())
-        return pipeline, ring
+            try:
+                return await self._form(await self._plan())
+            except StageFault as fault:
+                if not fault.lost:
+                    raise
+                _log.error("%s. Start-up goes on when it is back.", str(fault).rstrip("."))
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def supervise(self, engine: Engine, ring: Ring) -> NoReturn:
+        settings, outage, lineup = self._settings, None, None
         while True:
+            opened = time.monotonic()
             fault = await ring.run(engine.on_result)
-            began = time.monotonic()
             ring.close()
-            _log.error("The ring is broken: %s. Requests wait while it recovers.", str(fault).rstrip("."))
-            engine.pause(str(fault).rstrip("."), fault.failed_step)
+            now, cause = time.monotonic(), str(fault).rstrip(".")
+            _log.error("The ring is broken: %s. Requests wait while it recovers.", cause)
             for stage in self.stages:
                 stage.state = "failed" if stage.fault or stage is fault.stage else "loaded"
-            pipeline, ring = await self._recover(engine.pipeline, began)
+            if (
+                outage
+                and lineup
+                and not ring.results
+                and fault.failed_step is None
+                and now < opened + settings.stage_timeout
+            ):
+                outage.reject(lineup, fault.stage, now)  # It never worked, so the outage goes on.
+            else:
+                broken = Lineup(tuple(self.stages), engine.pipeline.plan.split)
+                outage = Outage(
+                    broken, now, settings.resplit_after, min(settings.stage_timeout, settings.resplit_after)
+                )
+            engine.pause(cause, fault.failed_step, now - outage.began)
+            lineup, pipeline, ring = await self._recover(outage, engine.pipeline)
             engine.resume(pipeline, ring)
-            layers = ", ".join(
-                f"{stage} has {p.start}:{p.stop}" for stage, p in zip(self.stages, pipeline.plan.split, strict=True)
-            )
-            _log.info("Recovered in %.1f s: %s", time.monotonic() - began, layers)
+            layers = (f"{s} has {p.start}:{p.stop}" for s, p in zip(self.stages, pipeline.plan.split, strict=True))
+            _log.info("Recovered in %.1f s: %s", time.monotonic() - outage.began, ", ".join(layers))
 
     async def close(self) -> None:
         if self._ring:
@@ -96,63 +92,96 @@ class Cluster:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
 
-    async def _recover(self, previous: Pipeline, began: float) -> tuple[Pipeline, Ring]:
-        slots, said, delay = self.stages, set[str](), _RETRY_SECONDS
-        # Within one round: stages that failed, and spares that could not take over a range as it is.
-        failed, misfits = set[Stage](), set[Stage]()
-        while True:
-            may_resplit = time.monotonic() >= began + self._settings.resplit_after
-            stages, split = self._propose(slots, previous.plan.split, failed, misfits, may_resplit)
-            if stages:
-                self._seat(stages)
-                try:
-                    return await self.form(
-                        await while_up(stages, self._planner.plan(stages, split, previous)), previous
-                    )
-                except StagewiseError as error:
-                    if str(error) not in said:
-                        said.add(str(error))
-                        _log.warning("Cannot recover yet: %s", error)
-                    if self._ring:
-                        self._ring.close()
-                    self._seat(slots)
-                    newcomers = set(stages) - set(slots) if split else set()
-                    culprits = {error.stage} if isinstance(error, StageFault) else newcomers
-                    misfits |= culprits & newcomers
-                    failed |= culprits - newcomers
-                    if culprits:
-                        continue
-            delay = min(2 * delay, _LONGEST_RETRY_SECONDS) if stages or failed or misfits else _RETRY_SECONDS
-            failed, misfits = set(), set()
-            await self._pause(delay)
+    async def _plan(self) -> Plan:
+        loaded = await self._gather()
+        if loaded == self.stages:
+            with contextlib.suppress(StagewiseError):  # Under new flags it may no longer fit.
+                split = tuple(filter(None, (stage.layers_of(self._planner.spec) for stage in loaded)))
+                return await while_up(self.stages, self._planner.plan(self.stages, split))
+        return await while_up(self.stages, self._planner.plan(self.stages, self._settings.split))
 
-    def _propose(
-        self,
-        slots: Sequence[Stage],
-        split: tuple[range, ...],
-        failed: set[Stage],
-        misfits: set[Stage],
-        may_resplit: bool,
-    ) -> tuple[list[Stage], tuple[range, ...] | None]:
-        """The same split if every slot can be filled. Otherwise, in time, a new one over all who are left."""
-        held = {stage: self._held(stage) for stage in self._members if not stage.fault and stage not in failed}
-        filled = list(filter(None, lineup.fill(slots, split, [each for each in held if each not in misfits], held)))
-        if len(filled) == len(slots):
-            return filled, split
-        filled = list(filter(None, lineup.fill(slots, split, held, held)))
-        return [*filled, *(stage for stage in held if stage not in filled)][: split[-1].stop * may_resplit], None
+    async def _form(self, plan: Plan, previous: Pipeline | None = None) -> tuple[Pipeline, Ring]:
+        pipeline = await while_up(self.stages, assembly.assemble(self._settings, self.stages, plan, previous))
+        self._ring = ring = Ring(self.stages, self._settings.stage_timeout)
+        try:
+            await while_up(self.stages, ring.open())
+        except BaseException:
+            ring.close()
+            raise
+        return pipeline, ring
+
+    async def _gather(self) -> list[Stage]:
+        """Wait for the stages however long it takes, since they start in any order. Return any loaded ring."""
+        settings, began = self._settings, time.monotonic()
+        reminded = began
+        self._seat(self._listed)
+        while True:
+            if refusing := next((stage for stage in self._listed if stage.refusal), None):
+                raise StagewiseError(f"{refusing}: {refusing.refusal}")
+            absent, spares = [stage for stage in self._listed if stage.fault], [s for s in self.spares if not s.fault]
+            loaded, waited = self._already_loaded(), time.monotonic() - began
+            # The last router may have left a working ring of other stages than those listed.
+            if loaded and (waited > settings.stage_timeout if absent else len(loaded) == len(self._listed)):
+                self._seat(loaded)
+                return loaded
+            all_heard = not absent and (len(spares) == len(self.spares) or waited > 2 * _POLL_SECONDS)
+            if all_heard or (waited > settings.resplit_after and len(absent) <= len(spares)):
+                self._seat([spares.pop(0) if stage.fault else stage for stage in self._listed])
+                return loaded
+            if time.monotonic() > reminded + _REMINDER_SECONDS:
+                reminded = time.monotonic()
+                for stage in absent:
+                    _log.warning("Waiting for %s. Is it listening, with the port open and the same use of TLS?", stage)
+            await self._pause()
+
+    async def _recover(self, outage: Outage[Stage], previous: Pipeline) -> tuple[Lineup[Stage], Pipeline, Ring]:
+        said = set[Lineup[Stage]]()
+        while True:
+            if (lineup := outage.propose(self._up(), time.monotonic())) is None:
+                await self._pause()
+                continue
+            self._seat(lineup.stages)
+            try:
+                return lineup, *await self._attempt(lineup, outage, previous)
+            except _Restored:
+                pass
+            except StagewiseError as error:
+                if lineup not in said:
+                    said.add(lineup)
+                    _log.warning("Cannot recover yet: %s", error)
+                culprit = error.stage if isinstance(error, StageFault) else None
+                outage.reject(
+                    lineup, lineup.stages[error.rank] if isinstance(error, DoesNotFit) else culprit, time.monotonic()
+                )
+            self._seat(outage.broken.stages)
+
+    async def _attempt(self, lineup: Lineup[Stage], outage: Outage[Stage], previous: Pipeline) -> tuple[Pipeline, Ring]:
+        """A replacement may take long to load, so it gives way if what it replaces comes back whole."""
+
+        async def build() -> tuple[Pipeline, Ring]:
+            plan = await while_up(lineup.stages, self._planner.plan(lineup.stages, lineup.split, previous))
+            return await self._form(plan, previous)
+
+        old, building = outage.broken.stages, asyncio.create_task(build())
+        awaited = any(stage.fault for stage in old)
+        try:
+            while not (await asyncio.wait([building], timeout=_POLL_SECONDS))[0]:
+                if awaited and not any(stage.fault for stage in old) and previous.is_on(old, previous.plan):
+                    raise _Restored
+            return building.result()
+        finally:
+            building.cancel()
+
+    def _up(self) -> dict[Stage, range | None]:
+        return {stage: stage.layers_of(self._planner.spec) for stage in self._members if not stage.fault}
 
     def _already_loaded(self) -> list[Stage]:
-        held = {stage: self._held(stage) for stage in self._members if not stage.fault}
+        held = self._up()
         count = max((stage.info.loaded.model_layers for stage, part in held.items() if part), default=0)
-        found, wanted = lineup.already_loaded(held, count), self._settings.split
-        is_listed_order = all(
-            a.rank < b.rank for a, b in itertools.pairwise(found) if a.rank is not None and b.rank is not None
-        )
-        return found if is_listed_order and wanted in (None, tuple(held[stage] for stage in found)) else []
-
-    def _held(self, stage: Stage) -> range | None:
-        return stage.layers_of(self._planner.spec)
+        found = already_loaded(held, count)
+        ranks = [stage.rank for stage in found if stage.rank is not None]
+        as_asked = ranks == sorted(ranks) and self._settings.split in (None, tuple(held[stage] for stage in found))
+        return found if as_asked else []
 
     def _seat(self, stages: Sequence[Stage]) -> None:
         self.stages = list(stages)
@@ -161,8 +190,8 @@ class Cluster:
             if stage.rank is None and not stage.fault:
                 stage.state = "connected"
 
-    async def _pause(self, seconds: float) -> None:
-        """Or less, if a stage comes or goes."""
+    async def _pause(self) -> None:
+        """For a moment, or until a stage comes or goes."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
+            await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
         self._changed.clear()

@@ -48,14 +48,14 @@ class Engine:
             for stream in self._streams.values():
                 stream.tick()
 
-    def pause(self, fault: str, failed_step: int | None) -> None:
+    def pause(self, fault: str, failed_step: int | None, seconds_ago: float) -> None:
         """Requests wait, up to the recovery timeout."""
         self.fault, timeout = fault, self._settings.recovery_timeout
         if guilty := self.scheduler.interrupt(failed_step):
             _log.error("A request of %d tokens breaks the ring by itself, and is ended.", len(guilty.tokens))
             self._fail(guilty, GenerationFailed(f"This request breaks the ring even when it runs alone: {fault}."))
         reason = f"The ring has not recovered in {timeout:g} s: {fault}. Bring that stage back, and try again."
-        self._deadline = asyncio.get_running_loop().call_later(timeout, self._refuse, reason)
+        self._deadline = asyncio.get_running_loop().call_later(timeout - seconds_ago, self._refuse, reason)
 
     def resume(self, pipeline: Pipeline, ring: Ring) -> None:
         if self._deadline:

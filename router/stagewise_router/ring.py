@@ -16,6 +16,7 @@ _VERDICT_SECONDS = 0.1
 class Ring:
     def __init__(self, stages: Sequence[Stage], timeout: float) -> None:
         self.epoch = secrets.randbits(62) + 1  # Random, so that no two routers share one.
+        self.results = 0
         self._stages, self._timeout = stages, timeout
         self._calls: dict[Stage, Any] = {}
         self._outbox: asyncio.Queue[pb.Step] = asyncio.Queue()
@@ -72,6 +73,7 @@ class Ring:
             while event := await self._calls[stage].read():
                 if event.HasField("failure"):
                     return StageFault(stage, f"{stage} failed a step: {event.failure.cause}", event.failure.number)
+                self.results += 1
                 on_result(event.result)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.ABORTED:

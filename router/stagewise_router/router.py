@@ -40,9 +40,8 @@ class Router:
         self._serving: Serving | None = None
 
     async def start(self) -> Ring:
-        plan = await self._cluster.plan()
         tokenizer = await asyncio.to_thread(Tokenizer, self._text_folder)
-        pipeline, ring = await self._cluster.form(plan)
+        pipeline, ring = await self._cluster.start()
         self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), tokenizer)
         gc.freeze()  # Or a full collection walks all of transformers between two tokens.
         return ring

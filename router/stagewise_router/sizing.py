@@ -19,6 +19,12 @@ _SPARE = 2  # Bounded groups get up to this many times what running requests can
 _HIGHEST_LEVEL = 1 << 40
 
 
+class DoesNotFit(StagewiseError):
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
 def usable_bytes(sharing: Sequence[pb.Device], gpu_share: float) -> int:
     """Of one device, from the reports of all the stages on it."""
     usable = min(device.free_bytes for device in sharing) + sum(device.held_bytes for device in sharing)
@@ -65,10 +71,11 @@ class Sizing:
             needed = self._bytes(ranks, 0)
             if total > usable:
                 who = f"stage {ranks[0]}" if len(ranks) == 1 else f"stages {', '.join(map(str, ranks))}"
-                raise StagewiseError(
+                raise DoesNotFit(
+                    ranks[0],
                     f"The model does not fit: {device.name} of {who} has {gib(usable)} usable, but needs "
                     f"{gib(total - needed)} for the layers and {gib(needed)} to cache {self.least} tokens. "
-                    "Add hosts, change --split, or lower --max-model-len or --kv-cache-tokens."
+                    "Add hosts, change --split, or lower --max-model-len or --kv-cache-tokens.",
                 )
             budget = (usable - total + needed) * (1 if device.accelerator else _HOST_CACHE_SHARE)
             level = self._highest(ranks, max(budget, needed), level)

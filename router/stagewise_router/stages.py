@@ -25,9 +25,9 @@ _TLS_FAULT = re.compile(r"(?i)ssl|tls|certificate|peer name")
 
 
 class StageFault(StagewiseError):
-    def __init__(self, stage: "Stage", message: str, failed_step: int | None = None) -> None:
+    def __init__(self, stage: "Stage", message: str, failed_step: int | None = None, lost: bool = False) -> None:
         super().__init__(message)
-        self.stage, self.failed_step = stage, failed_step
+        self.stage, self.failed_step, self.lost = stage, failed_step, lost
 
 
 class Stage:
@@ -83,7 +83,7 @@ class Stage:
                     self.refusal = None if unreachable else details
                 except (asyncio.InvalidStateError, TimeoutError):
                     self._set_fault("is lost: it does not answer")
-                except StagewiseError as error:
+                except Exception as error:  # Whatever it is, the watch must go on.
                     self._set_fault(f"refuses: {error}")
                     self.refusal = str(error)
                 changed()
@@ -92,7 +92,7 @@ class Stage:
     async def until_down(self) -> NoReturn:
         if not self.fault:
             await self._down.wait()
-        raise StageFault(self, f"{self} {self.fault or 'was lost for a moment'}")
+        raise StageFault(self, f"{self} {self.fault or 'was lost for a moment'}", lost=True)
 
     async def refresh(self) -> None:
         self.info = await self.reply(self.stub.Info(pb.InfoRequest()))
@@ -101,8 +101,9 @@ class Stage:
         try:
             return await call
         except grpc.aio.AioRpcError as error:
-            is_link = next_stage and error.code() is grpc.StatusCode.ABORTED
-            raise StageFault(next_stage if next_stage and is_link else self, f"{self}: {error.details()}") from error
+            culprit = next_stage if next_stage and error.code() is grpc.StatusCode.ABORTED else self
+            lost = error.code() is grpc.StatusCode.UNAVAILABLE
+            raise StageFault(culprit, f"{self}: {error.details()}", lost=lost) from error
 
     def status(self) -> dict[str, Any]:
         loaded, progress = self.info.loaded, self.progress
@@ -195,7 +196,7 @@ async def while_up(stages: Iterable[Stage], work: Awaitable[_T]) -> _T:
         await asyncio.wait([task, *losses], return_when=asyncio.FIRST_COMPLETED)
         faults = [each.exception() for each in losses if each.done()]
         if not task.done() or task.cancelled():  # Closing a lost stage's channel cancels its calls.
-            raise next((fault for fault in faults if fault), asyncio.CancelledError())
+            raise next((fault for fault in faults if fault), StagewiseError("A call to a stage was cancelled."))
         return task.result()
     finally:
         for each in task, *losses:

@@ -19,8 +19,7 @@ class Activity:
         self._since = time.monotonic()
 
     def follow_this_thread(self) -> None:
-        if hasattr(time, "pthread_getcpuclockid"):
-            self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -40,7 +39,7 @@ class Activity:
         return now - self._since
 
     def _signs_of_life(self) -> tuple[float, ...] | None:
-        own = time.process_time() if self._clock is None else time.clock_gettime(self._clock)
+        own = 0.0 if self._clock is None else time.clock_gettime(self._clock)
         try:
             return self._ended, own, *(child.cpu_times().user for child in psutil.Process().children())
         except psutil.Error:  # One has just ended.

@@ -66,7 +66,7 @@ class BackendMap:
 
 
 class CacheTensors:
-    """Tensors only. Which page holds what is the router's business."""
+    """Tensors only. Which page holds what is the router's business. Each pool has one page more, for rehearsals."""
 
     def __init__(
         self,
@@ -83,4 +83,4 @@ class CacheTensors:
             if isinstance(shape, RecurrentShape):
                 self.states[layer] = StateCache.allocate(shape, pages, device)
             else:
-                self.paged[layer] = LayerCache.allocate(shape, pages, page_size, device)
+                self.paged[layer] = LayerCache.allocate(shape, pages + 1, page_size, device)

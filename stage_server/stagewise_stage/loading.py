@@ -1,6 +1,6 @@
 """From a model's name to its description, or to a range of its layers in memory."""
 
-from contextlib import closing
+import re
 from typing import Final
 
 import torch
@@ -21,6 +21,7 @@ from stagewise_stage.progress import Progress
 from stagewise_stage.weights import Manifest, Storage, Weights
 
 DTYPES: Final = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LAYER = re.compile(r".*?\.layers\.\d+\.")
 _QUANTIZATION_BITS: Final = {"int4": 4, "fp8": 8}
 
 
@@ -46,8 +47,10 @@ class Loader:
                 f"{spec.source.name} is already quantized, to {typical.bits} bits ({stored.method}). "
                 "Leave out --quantization, or use the model's 16-bit checkpoint."
             )
-        if weights.holds(config.head_name):  # A fine-tune may have trained its own head and left the config tied.
-            self.config = config.model_copy(update={"tie_word_embeddings": False})
+        if config.tie_word_embeddings and weights.holds(config.head_name):
+            # A fine-tune may have trained its own head. Some exporters keep the one table under the head's name.
+            has_both = weights.holds(config.embedding_name)
+            self.config = config.model_copy(update={"tie_word_embeddings": not has_both, "head_is_table": not has_both})
 
     def layers(self, wanted: pb.LayerRange) -> range:
         count = self.config.num_hidden_layers
@@ -101,8 +104,7 @@ class Loader:
         else:
             self._source.fetch(manifest.needs, progress)
         progress.begin("loading", manifest.nbytes)
-        with closing(self._source):
-            return self.config.build(layers, weights), manifest.nbytes
+        return self.config.build(layers, weights), manifest.nbytes
 
     def _manifest(self, layers: range, ops: Ops) -> Manifest:
         manifest = Manifest(ops, self._storage)
@@ -113,7 +115,15 @@ class Loader:
         manifest = self._manifest(layers, ops)
         if isinstance(self._source, Checkpoint):
             self._source.inspect(manifest.needs)  # Names tell which shards matter, and their headers settle formats.
-            manifest, whole = self._manifest(layers, ops), self._manifest(range(self.config.num_hidden_layers), ops)
-            known = whole.needs.keys() | whole.spares
-            self._source.require(manifest.needs, lambda name: name in known or self.config.skips(name))
+            manifest, count = self._manifest(layers, ops), self.config.num_hidden_layers
+            ends = self._manifest(range(0), ops), self._manifest(range(count, count), ops)
+            known = {name for each in (manifest, *ends) for name in (*each.needs, *each.spares)}
+            others = {f"{self.config.prefix}model.layers.{i}." for i in range(count) if i not in layers}
+
+            def is_known(name: str) -> bool:
+                """Other layers are for their own stages to judge."""
+                layer = _LAYER.match(name)
+                return name in known or bool(layer and layer[0] in others) or self.config.skips(name)
+
+            self._source.require(manifest.needs, is_known)
         return manifest

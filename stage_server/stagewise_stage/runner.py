@@ -103,18 +103,21 @@ class Runner:
             raise StagewiseError("It has no cache for this router. Call Allocate first.")
 
     def _make_cache(self, page_size: int, pools: list[int]) -> None:
-        if len(pools) != len(self._groups.rules) or not 0 < min(pools) * page_size <= max(pools) * page_size < 2**31:
+        if (
+            len(pools) != len(self._groups.rules)
+            or not 0 < min(pools) * page_size <= max(pools) * page_size < 2**31 - page_size
+        ):
             raise StagewiseError("Each cache group needs between 1 and 2^31 slots.")
         if page_size % self._backends.page_multiple:
             raise StagewiseError(f"This stage's page size must be a multiple of {self._backends.page_multiple}.")
         self._use_cache(page_size)  # The old tensors must be gone before the new ones come.
         self._use_cache(page_size, pools)
-        self._rehearse([min(self._limits.tokens, self._limits.context, 8)])
+        self.rehearse([min(self._limits.tokens, self._limits.context, 8)])
         if self.loaded.graphs:
             self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self.device)
         # Largest first, so that the smaller graphs fit in its memory.
         for size in reversed(self._graphs.sizes) if self._graphs else [1]:
-            self._rehearse([1] * size)
+            self.rehearse([1] * size)
 
     def check(self, step: pb.Step) -> steps.CheckedStep:
         return steps.check(step, self._rules)
@@ -197,8 +200,8 @@ class Runner:
             activations=self._config.activations(self._layers.start),
         )
 
-    def _rehearse(self, lengths: list[int], start: int = 0) -> None:
-        step = self.check(steps.rehearsal(self._rules, lengths, start))
+    def rehearse(self, lengths: list[int], start: int = 0) -> None:
+        step = steps.rehearsal(self._rules, lengths, start)
         self.run(step, self.receive_buffer(step).zero_())()
 
     def _measure_working_bytes(self, weight_bytes: int) -> int:
@@ -209,6 +212,6 @@ class Runner:
         longest = min(limits.tokens, limits.context)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
-        self._rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences)
-        self._rehearse([longest], start=limits.context - longest)
+        self.rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences)
+        self.rehearse([longest], start=limits.context - longest)
         return torch.cuda.max_memory_reserved(self.device) - weight_bytes + _CUDA_SLACK_BYTES

@@ -25,7 +25,7 @@ from stagewise_proto.v1.stage_pb2_grpc import StageServicer
 from stagewise_stage import link
 from stagewise_stage.activity import Activity
 from stagewise_stage.checkpoint import shards
-from stagewise_stage.device import describe_device, open_device, used_bytes
+from stagewise_stage.device import describe_device, exit_if_broken, open_device, used_bytes
 from stagewise_stage.epoch import Epoch
 from stagewise_stage.lease import TAKEN, Lease
 from stagewise_stage.loading import DTYPES, Loader
@@ -151,8 +151,7 @@ class StageService(StageServicer):
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> Iterator[pb.Event]:
         with _reported(context):
             with self._between_epochs(request.router_id, context):
-                runner = self._on_compute(lambda: self._loaded(request.load_id), context)  # After all older steps.
-                runner.check_cache_user(request.router_id)
+                runner = self._on_compute(lambda: self._ready(request), context)  # After all older steps.
                 epoch = self._epoch = Epoch(request, runner, self._compute, self._activity, self._settings.credentials)
             try:
                 if context.add_callback(epoch.end):  # False if the router has already gone.
@@ -187,6 +186,16 @@ class StageService(StageServicer):
             raise StagewiseError("Another router has loaded it meanwhile. Stop that router, or use other stages.")
         return self._runner
 
+    def _ready(self, request: pb.OpenRequest) -> Runner:
+        runner = self._loaded(request.load_id)
+        runner.check_cache_user(request.router_id)
+        try:
+            runner.rehearse([1])  # Or a stage that fails every step would get the requests blamed, one by one.
+        except Exception as error:
+            exit_if_broken(self._device)
+            raise StagewiseError(f"It cannot run a step ({error}). See its log, and restart it.") from error
+        return runner
+
     def _open_epoch(self) -> Epoch | None:
         epoch = self._epoch
         return epoch if epoch and not epoch.ended.is_set() else None
@@ -215,9 +224,10 @@ class StageService(StageServicer):
 
     def _enter_compute_thread(self) -> None:
         torch.set_grad_enabled(False)
-        self._activity.follow_this_thread()
-        if self._device.type == "cuda":
+        if self._device.type == "cuda":  # Waiting for a hung kernel spins, so there CPU time proves nothing.
             torch.cuda.set_device(self._device)
+        else:
+            self._activity.follow_this_thread()
 
     def _load(self, request: pb.LoadRequest, progress: Progress) -> pb.LoadReply:
         request.attention_backend = self._settings.attention_backend or request.attention_backend

@@ -1,7 +1,7 @@
 """Checks a step from the wire and turns it into arrays. Kernels trust what passes here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -135,18 +135,20 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     )
 
 
-def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> pb.Step:
-    """A real step for warming up and measuring. It writes only page 0, and every sequence samples the hard way."""
+def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> CheckedStep:
+    """A real step, in which every sequence samples the hard way. It writes only the page past each pool's end."""
     count, tokens = len(lengths), sum(lengths)
     starts, sizes = np.full(count, start, np.int32), np.array(lengths, np.int32)
     tables = []
-    for group in rules.groups:
+    for group, spare in zip(rules.groups, rules.pools, strict=True):
         _, counts = _live_pages(group, starts, starts + sizes, rules.page_size)
-        copies = np.array([-1, 0] if is_recurrent(group) else [], np.int32)
+        copies = np.array([-1, spare] if is_recurrent(group) else [], np.int32)
         tables.append(
-            pb.PageTable(counts=counts.tobytes(), pages=bytes(4 * int(counts.sum())), copies=copies.tobytes())
+            pb.PageTable(
+                counts=counts.tobytes(), pages=np.full(counts.sum(), spare, np.int32).tobytes(), copies=copies.tobytes()
+            )
         )
-    return pb.Step(
+    step = pb.Step(
         token_ids=(np.arange(tokens, dtype=np.int32) % rules.vocab_size).tobytes(),
         starts=starts.tobytes(),
         lengths=sizes.tobytes(),
@@ -161,3 +163,4 @@ def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> pb.St
         ),
         activations=[pb.Tensor(name=n, dtype=rules.dtype, shape=[tokens, w]) for n, w in rules.activations.items()],
     )
+    return check(step, replace(rules, pools=[pages + 1 for pages in rules.pools]))

@@ -99,7 +99,12 @@ class Weights:
         product = self._product([self._part(self.reader(*each, inputs), is_head) for each in parts.items()])
         if not (bias or any(map(self.has_stray_bias, parts))):
             return Linear(product, None)
-        return Linear(product, torch.cat([self.tensor(f"{name}.bias", size) for name, size in parts.items()]))
+        return Linear(product, torch.cat([self.bias(name, size, required=bias) for name, size in parts.items()]))
+
+    def bias(self, module: str, size: int, required: bool) -> Tensor:
+        if required or self.has_stray_bias(module):
+            return self.tensor(f"{module}.bias", size)
+        return torch.zeros(size, dtype=self.ops.activation_dtype, device=self.ops.device)
 
     def experts(self, readers: Sequence[Sequence[Reader]]) -> GroupedProduct:
         """Each expert's readers are stacked likewise."""

@@ -211,7 +211,7 @@ class _Member(Matrix):
         return Packed(stack.packing, join_bytes(codes, bits), *by_group).dequantize().to(stack.dtype).contiguous()
 
     def __call__(self, x: Tensor) -> Tensor:
-        stack, rows = self._stack, len(x)
+        stack, rows, x = self._stack, len(x), x.contiguous()
         out = x.new_empty((rows, stack.outputs))
         if rows > _MAX_FUSED_ROWS:
             self._multiply_dequantized(out, x)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from stagewise_kernels.packing import TABLES, Layout, Packed, Packing, Rows, join_bytes, split_bytes
 from stagewise_proto.errors import StagewiseError
-from stagewise_stage.checkpoint.tensors import FLOATS, Need, TensorSource
+from stagewise_stage.checkpoint.shards import FLOATS
+from stagewise_stage.checkpoint.tensors import Need, TensorSource
 
 _ALL = slice(None)
 _BYTES, _WORDS = ("U8",), ("I32",)

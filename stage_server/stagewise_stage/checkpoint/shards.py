@@ -3,13 +3,16 @@
 import hashlib
 import json
 import logging
+import mmap
+import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 import huggingface_hub
 import torch
@@ -18,6 +21,7 @@ from huggingface_hub.errors import SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from stagewise_kernels.packing import FP8
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -26,39 +30,64 @@ from stagewise_stage.progress import Progress
 
 _log = logging.getLogger(__name__)
 _SAMPLES_PER_FILE = 256
-_DOWNLOAD_ATTEMPTS = 3
+_SAMPLE_BYTES = 16 << 10
+_RETRY_SECONDS = 1, 2
+_T = TypeVar("_T")
+FLOATS: Final = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_TYPES: Final = FLOATS | {"F8_E4M3": FP8, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
+    span: tuple[int, int] = (0, 0)  # Its bytes in the file, once that is here.
 
 
 @dataclass(frozen=True)
 class Shard:
     headers: Mapping[str, Header]
+    path: Path | None = None
     download_bytes: int = 0
 
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        files.refuse_lfs_pointer(path)
-        raise StagewiseError(
-            f"{path} is not a whole safetensors file ({error}). Delete it and download it again."
-        ) from error
+    def map(self, name: str) -> torch.Tensor:
+        """Only this tensor, and only while it is used, so that what was read does not stay resident."""
+        assert self.path, "a shard is fetched before it is read"
+        shape, dtype, (start, end) = self.headers[name]
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(
+                    file.fileno(), skipped + end - start, access=mmap.ACCESS_COPY, offset=start - skipped
+                )
+        except (OSError, ValueError) as error:
+            raise StagewiseError(f"Cannot read {name} from {self.path} ({error}). Check that file.") from error
+        return torch.frombuffer(memory, dtype=_TYPES[dtype], offset=skipped).view(shape)
 
 
 def inspect(source: pb.ModelSource, name: str) -> Shard | None:
     """None if the model has no such file. Of a file that is not here yet, only the header is fetched."""
     if path := files.local(source, name):
-        with opened(path) as file:
-            slices = ((tensor, file.get_slice(tensor)) for tensor in file.keys())  # noqa: SIM118 (not a dict)
-            return Shard({tensor: Header(tuple(each.get_shape()), each.get_dtype()) for tensor, each in slices})
-    return _inspect_remote(source, name) if source.revision else None
+        return _inspect_local(path)
+    return _patiently(lambda: _inspect_remote(source, name)) if source.revision else None
+
+
+def _inspect_local(path: Path) -> Shard:
+    """The library vouches for the file. It does not tell offsets, and reading through it maps the whole file."""
+    try:
+        with safe_open(path, "np"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(size))
+    except (SafetensorError, OSError) as error:
+        files.refuse_lfs_pointer(path)
+        raise StagewiseError(
+            f"{path} is not a whole safetensors file ({error}). Delete it and download it again."
+        ) from error
+    entries.pop("__metadata__", None)
+    headers = {}
+    for name, entry in entries.items():
+        start, end = entry["data_offsets"]
+        headers[name] = Header(tuple(entry["shape"]), entry["dtype"], (8 + size + start, 8 + size + end))
+    return Shard(headers, path)
 
 
 def _inspect_remote(source: pb.ModelSource, name: str) -> Shard | None:
@@ -67,15 +96,14 @@ def _inspect_remote(source: pb.ModelSource, name: str) -> Shard | None:
         url = huggingface_hub.hf_hub_url(source.name, name, revision=source.revision)
         size = huggingface_hub.get_hf_file_metadata(url).size
         try:
-            tensors = huggingface_hub.parse_safetensors_file_metadata(
-                source.name, name, revision=source.revision
-            ).tensors
+            parsed = huggingface_hub.parse_safetensors_file_metadata(source.name, name, revision=source.revision)
         except SafetensorsParsingError as error:
             raise broken from error
-        least = max((each.data_offsets[1] for each in tensors.values()), default=0)
+        least = max((each.data_offsets[1] for each in parsed.tensors.values()), default=0)
         if size is not None and size < least:
             raise broken
-        return Shard({tensor: Header(tuple(each.shape), each.dtype) for tensor, each in tensors.items()}, size or least)
+        headers = {tensor: Header(tuple(each.shape), each.dtype) for tensor, each in parsed.tensors.items()}
+        return Shard(headers, download_bytes=size or least)
     return None
 
 
@@ -84,21 +112,21 @@ def download(source: pb.ModelSource, sizes: Mapping[str, int], progress: Progres
     for name, size in sizes.items():
         progress.stop_if_unwanted()  # Only between files, since a part of one would be lost.
         before = progress.done
-        _download_one(source, name, _reporting_bar(progress, before))
+        _patiently(
+            partial(files.download, source.name, name, source.revision, tqdm_class=_reporting_bar(progress, before))
+        )
         progress.done = before + size
 
 
-def _download_one(source: pb.ModelSource, name: str, bar: type[tqdm]) -> None:
+def _patiently(fetch: Callable[[], _T]) -> _T:
     """huggingface_hub resumes a broken connection by itself. This outlasts a server that fails for a moment."""
-    for attempt in range(1, _DOWNLOAD_ATTEMPTS + 1):
+    for seconds in _RETRY_SECONDS:
         try:
-            files.download(source.name, name, source.revision, tqdm_class=bar)
-            return
-        except StagewiseError as error:
-            if attempt == _DOWNLOAD_ATTEMPTS:
-                raise
+            return fetch()
+        except files.HubError as error:
             _log.warning("Trying again: %s", error)
-            time.sleep(attempt)
+            time.sleep(seconds)
+    return fetch()
 
 
 def _reporting_bar(progress: Progress, before: int) -> type[tqdm]:
@@ -132,12 +160,10 @@ def digests(source: pb.ModelSource) -> dict[str, str]:
 
 
 def _sample(path: Path) -> str:
-    digest = hashlib.sha256()
-    with opened(path) as file:
-        names = sorted(file.keys())
-        for name in names[:: len(names) // _SAMPLES_PER_FILE + 1]:
-            tensor = file.get_slice(name)
-            shape = tensor.get_shape()
-            middle = tensor[tuple(size // 2 for size in shape[:-1])] if len(shape) > 1 else file.get_tensor(name)
-            digest.update(name.encode() + middle.reshape(-1).view(torch.uint8).numpy().tobytes())
+    digest, headers = hashlib.sha256(), _inspect_local(path).headers
+    with path.open("rb") as file:
+        for name in sorted(headers)[:: len(headers) // _SAMPLES_PER_FILE + 1]:
+            start, end = headers[name].span
+            size = min(end - start, _SAMPLE_BYTES)
+            digest.update(name.encode() + os.pread(file.fileno(), size, (start + end - size) // 2))
     return digest.hexdigest()

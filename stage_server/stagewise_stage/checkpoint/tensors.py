@@ -3,9 +3,8 @@
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,15 +13,13 @@ from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.checkpoint import shards
-from stagewise_stage.checkpoint.shards import Header, Shard
+from stagewise_stage.checkpoint.shards import FLOATS, Header, Shard
 from stagewise_stage.progress import Progress
 
 Index = tuple[int | slice, ...]
 
-FLOATS: Final = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_MAPPED_BYTES = 1 << 20
 _HEADER_THREADS = 8
 
 
@@ -64,9 +61,6 @@ class RandomTensors:
         block = torch.empty(torch.zeros(()).expand(shape)[index].shape, dtype=self._dtype, device=self._device)
         return block.normal_(mean, spread, generator=generator)
 
-    def close(self) -> None:
-        """Nothing is open."""
-
     def are_here(self, names: Collection[str]) -> bool:
         return True
 
@@ -77,8 +71,6 @@ class Checkpoint:
     def __init__(self, source: pb.ModelSource) -> None:
         self._source = source
         self._shards: dict[str, Shard] = {}
-        self._open: dict[str, Any] = {}
-        self._closing, self._mapped_bytes = ExitStack(), 0
         # Asking the Hub about a file that the model never had would stall a host with no network.
         self._index = {} if files.local(source, _SINGLE) else _read_index(source)
         if not self._index:
@@ -136,24 +128,10 @@ class Checkpoint:
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         if sizes := self.downloads(names):
             shards.download(self._source, sizes, progress)
+            self._inspect(list(sizes))
 
     def read(self, name: str, index: Index = ()) -> Tensor:
-        """Files are mapped anew every so often, so that what was read does not stay resident."""
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self.close()
-        shard = self._index[name]
-        if shard not in self._open:
-            path = files.local(self._source, shard)
-            if path is None:
-                raise StagewiseError(f"{shard} of {self._source.name} went missing during the load. Start again.")
-            self._open[shard] = self._closing.enter_context(shards.opened(path))
-        tensor: Tensor = self._open[shard].get_slice(name)[index] if index else self._open[shard].get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
-        return tensor
-
-    def close(self) -> None:
-        self._closing.close()
-        self._open, self._mapped_bytes = {}, 0
+        return self._shards[self._index[name]].map(name)[index]
 
     def _inspect(self, names: list[str]) -> list[str]:
         """Return the files that do not exist."""

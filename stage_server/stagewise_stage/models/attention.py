@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stagewise_kernels.layout import AttentionShape, Rotation
+from stagewise_proto.errors import StagewiseError
 from stagewise_stage.models.base import Batch
 from stagewise_stage.models.decoder import DecoderConfig, Norm
 from stagewise_stage.models.rope import Rope
@@ -100,6 +101,10 @@ class LatentAttention:
             self.query_up = norm, weights.linear({"q_b_proj": queries}, rank)
         self.latent_norm = Norm(weights, "kv_a_layernorm", latent, self._LATENT_EPS)
         up = weights.dense("kv_b_proj", self.heads * (self.plain + value), latent).unflatten(0, (self.heads, -1))
+        if weights.bias("kv_b_proj", up.shape[0] * up.shape[1], required=False).any():
+            raise StagewiseError(
+                f"{weights.prefix}kv_b_proj has a bias, which cannot be served. Use another checkpoint."
+            )
         self.key_up, self.value_up = up[:, : self.plain], up[:, self.plain :].mT
         self.gate = weights.linear({"g_proj": self.heads * value}, hidden) if gated else None
         self.out = weights.linear({"o_proj": hidden}, self.heads * value)

@@ -65,6 +65,7 @@ class ModelConfig(BaseModel, ABC):
         2048, validation_alias=AliasChoices("max_position_embeddings", "model_max_length")
     )
     tie_word_embeddings: bool = False
+    head_is_table: bool = False  # Set by the loader.
     dtype: str = Field("float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
     quantization_config: dict[str, Any] | None = Field(
         None, validation_alias=AliasChoices("quantization_config", "compression_config")
@@ -90,6 +91,10 @@ class ModelConfig(BaseModel, ABC):
     @property
     def head_name(self) -> str:
         return f"{self.prefix}lm_head"
+
+    @property
+    def embedding_name(self) -> str:
+        return self.head_name if self.head_is_table else f"{self.prefix}model.embed_tokens"
 
     def layer_shapes(self, dtype: torch.dtype) -> list[LayerShape]:
         return [self.layer_shape(layer, dtype) for layer in range(self.num_hidden_layers)]

@@ -80,14 +80,14 @@ class Layer:
 class Decoder(Model):
     def __init__(self, config: DecoderConfig, layers: range, weights: Weights) -> None:
         model, hidden = weights.at(f"{config.prefix}model"), config.hidden_size
-        table = "embed_tokens", config.vocab_size, hidden
+        table = config.embedding_name, config.vocab_size, hidden
         self.rope = config.rotary(weights.ops.device)
-        self.embedding = model.table(*table) if layers.start == 0 else None
+        self.embedding = weights.table(*table) if layers.start == 0 else None
         self.layers = [Layer(config, index, model.at(f"layers.{index}")) for index in layers]
         if layers.stop == config.num_hidden_layers:
             self.norm = config.norm(model, "norm")
             if config.tie_word_embeddings:
-                self.head: FeedForward = self.embedding or model.table(*table)
+                self.head: FeedForward = self.embedding or weights.table(*table)
             else:
                 self.head = weights.linear({config.head_name: config.vocab_size}, hidden, is_head=True)
 

@@ -62,14 +62,16 @@ def _each_apart(
     inner: int,
 ) -> StoredExperts:
     def biases(modules: list[str], size: int) -> Tensor:
-        each = [weights.tensor(f"{module.format(expert)}.bias", size) for expert in range(count) for module in modules]
+        each = [
+            weights.bias(module.format(expert), size, style.biased) for expert in range(count) for module in modules
+        ]
         return torch.cat(each).view(count, -1)
 
     height = 2 * inner // len(firsts)
     gate_up = [[weights.reader(module.format(expert), height, hidden) for module in firsts] for expert in range(count)]
     downs = [[weights.reader(down.format(expert), hidden, inner)] for expert in range(count)]
     both = None
-    if style.biased or weights.has_stray_bias(down.format(0)):
+    if style.biased or any(weights.has_stray_bias(each.format(e)) for each in (*firsts, down) for e in range(count)):
         first = biases(firsts, height)
         both = _halves(first) if interleaved else first, biases([down], hidden)
     return StoredExperts([_parted(own) for own in gate_up] if interleaved else gate_up, downs, both)

@@ -17,6 +17,7 @@ from stagewise_stage.weights import Weights
 class GptOssConfig(GroupedConfig):
     rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
 
+    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # OpenAI's states none.
     rms_norm_eps: PositiveFloat = 1e-5
     attention_bias: bool = True
     sliding_window: PositiveInt
