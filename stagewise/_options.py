@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import json
+import re
 from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
@@ -10,42 +12,21 @@ from typing import Annotated, Any
 import typer
 
 from stagewise_proto.credentials import Credentials
+from stagewise_proto.errors import StagewiseError, listing
 from stagewise_router.placement import parse_split
-from stagewise_router.settings import RouterSettings
+from stagewise_router.settings import DEFAULT_RANGES, RouterSettings, sampling_defaults
 
-
-class Dtype(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-
-
-class Quantization(StrEnum):
-    int4 = "int4"
-    fp8 = "fp8"
-
-
-class CacheDtype(StrEnum):
-    auto = "auto"
-    fp8 = "fp8"
-
-
-class ExpertLayout(StrEnum):
-    halves = "halves"
-    interleaved = "interleaved"
-
-
-class Backend(StrEnum):
-    flash_attn = "flash_attn"
-    triton = "triton"
-    cpu = "cpu"
-    torch = "torch"
-
-
-class LoadFormat(StrEnum):
-    auto = "auto"
-    dummy = "dummy"
+Dtype = StrEnum("Dtype", "auto float32 bfloat16 float16")
+Quantization = StrEnum("Quantization", "int4 fp8")
+CacheDtype = StrEnum("CacheDtype", "auto fp8")
+ExpertLayout = StrEnum("ExpertLayout", "halves interleaved")
+Backend = StrEnum("Backend", "flash_attn triton cpu torch")
+LoadFormat = StrEnum("LoadFormat", "auto dummy")
+GenerationConfig = StrEnum("GenerationConfig", "auto vllm")
+ReasoningParser = StrEnum("ReasoningParser", "none deepseek_r1 deepseek_v3 qwen3 openai_gptoss kimi_k3")
+ToolParser = StrEnum(
+    "ToolParser", "none hermes llama3_json llama4_json llama4_pythonic pythonic deepseek_v3 deepseek_v31 openai kimi_k3"
+)
 
 
 def option(name: str, meaning: str, **rules: Any) -> Any:
@@ -58,6 +39,23 @@ Token = Annotated[str | None, option("token", "The cluster's secret. Prefer the 
 BackendFlag = Annotated[
     Backend | None, option("attention-backend", "For every layer. Default: the best for each.", case_sensitive=False)
 ]
+
+
+def _template(given: str) -> str:
+    try:
+        return given if "{{" in given or "{%" in given else Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StagewiseError(f"Cannot read --chat-template {given} ({error}). Give a Jinja file in UTF-8.") from error
+
+
+def _overrides(text: str) -> dict[str, float]:
+    try:
+        given = json.loads(text)
+    except ValueError:
+        given = None
+    if not isinstance(given, dict) or given.keys() - DEFAULT_RANGES.keys():
+        raise StagewiseError(f"--override-generation-config must be a JSON object of {listing(DEFAULT_RANGES)}.")
+    return sampling_defaults(given, "--override-generation-config")
 
 
 def _settings(
@@ -93,6 +91,17 @@ def _settings(
     api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
     ssl_certfile: Annotated[Path | None, option("ssl-certfile", "Serve HTTPS with this PEM certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, option("ssl-keyfile", "Its key.")] = None,
+    allowed_origins: Annotated[str, option("allowed-origins", "For CORS, with commas or as a JSON list.")] = "",
+    chat_template: Annotated[str | None, option("chat-template", "A Jinja file, or its text.")] = None,
+    tool_call_parser: Annotated[ToolParser | None, option("tool-call-parser", "Default: by the template.")] = None,
+    reasoning_parser: Annotated[ReasoningParser | None, option("reasoning-parser", "Default: by the template.")] = None,
+    generation_config: Annotated[
+        GenerationConfig, option("generation-config", "auto takes sampling defaults from the model.")
+    ] = GenerationConfig.auto,
+    override_generation_config: Annotated[
+        str, option("override-generation-config", "Sampling defaults, as a JSON object.", show_default=False)
+    ] = "{}",
+    no_enable_prefix_caching: Annotated[bool, option("no-enable-prefix-caching", "", hidden=True)] = False,
     max_queued_requests: Annotated[
         int, option("max-queued-requests", "Requests that may wait. More get a 429.", min=1)
     ] = RouterSettings.max_queued_requests,
@@ -130,6 +139,13 @@ def _settings(
         api_key=api_key,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
+        allowed_origins=tuple(re.findall(r"""[^\s,"'\[\]]+(?:\[[\w:]+\][:\d]*)?""", allowed_origins)),
+        chat_template=_template(chat_template) if chat_template else None,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        model_defaults=generation_config is GenerationConfig.auto,
+        sampling_overrides=_overrides(override_generation_config),
+        prefix_caching=not no_enable_prefix_caching,
         max_queued_requests=max_queued_requests,
         stage_timeout=stage_timeout,
         resplit_after=resplit_after,

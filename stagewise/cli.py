@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from stagewise import _launcher
+from stagewise import _launcher, _vllm
 from stagewise._options import BackendFlag, Token, option, with_credentials, with_router_settings, with_sizing_settings
 from stagewise_proto import VERSION, files
 from stagewise_proto.channels import Address
@@ -92,6 +92,23 @@ def _plan(
     _plan.show(settings, sizes)
 
 
+@_app.command("chat")
+def _chat(
+    url: Annotated[str, option("url", "The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, option("api-key", "If the server needs one.")] = None,
+    system_prompt: Annotated[str | None, option("system-prompt", "Begins the conversation.")] = None,
+    quick: Annotated[str | None, typer.Option("--quick", "-q", help="Send this one message, and leave.")] = None,
+) -> None:
+    """Talk to a running server."""
+    from stagewise._chat import Chat
+
+    chat = Chat(url, api_key, system_prompt)
+    if quick:
+        chat.say(quick)
+    else:
+        chat.converse()
+
+
 @_app.command("stage")
 @with_credentials
 def _stage(
@@ -165,6 +182,7 @@ def _listen(settings: RouterSettings) -> socket.socket:
 def _keep_torch_out() -> None:
     """transformers imports it wherever it is installed, which would cost the router seconds and memory."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Requests are tokenized side by side already.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
@@ -185,6 +203,6 @@ def main() -> None:
     for package in "stagewise_router", "stagewise_stage":
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        _app(prog_name="stagewise")
+        _app(_vllm.translate(sys.argv[1:], logging.getLogger(__name__).warning), prog_name="stagewise")
     except StagewiseError as error:
         sys.exit(f"Error: {error}")

@@ -8,7 +8,8 @@ import pytest
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.cache import Cache
 from stagewise_router.pages import PrefixHasher
-from stagewise_router.request import Request, Sampling
+from stagewise_router.request import Request
+from stagewise_router.sampling import Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
 from support.simulation import CHUNK, FULL, MIXES, PAGE, RECURRENT, WINDOW, Simulation
 

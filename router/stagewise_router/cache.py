@@ -29,7 +29,7 @@ class Cache:
 
     def match(self, request: Request) -> Match:
         self._hasher.extend(request)
-        limit = (len(request.tokens) - 1) // self.page_size  # The last token is always computed, for its logits.
+        limit = request.reusable // self.page_size
         hits = [group.longest_hit(request.hashes, limit) for group in self.groups]
         branch = max(hits)
         while min(hits) < max(hits):  # A group that can resume at one place may not be able to at an earlier one.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -45,7 +45,7 @@ class Engine:
     async def keep_streams_alive(self) -> NoReturn:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            for stream in self._streams.values():
+            for stream in set(self._streams.values()):
                 stream.tick()
 
     def pause(self, fault: str, failed_step: int | None, seconds_ago: float) -> None:
@@ -91,23 +91,32 @@ class Engine:
             raise Overloaded(f"{limit} requests are waiting already. Try again shortly.")
 
     @contextmanager
-    def generate(self, request: Request) -> Iterator[TokenStream]:
-        """Leaving the block cancels whatever is left of the request."""
+    def generate(self, requests: Sequence[Request]) -> Iterator[TokenStream]:
+        """Leaving the block cancels whatever is left of them."""
         self.check_room()
-        if not self._fit(request):
+        if not all(map(self._fit, requests)):
             raise self._too_long()
-        self._streams[request] = stream = TokenStream()
-        self.scheduler.add(request)
+        stream = TokenStream()
+        for request in requests:
+            self._streams[request] = stream
+            self.scheduler.add(request)
         self._feed_ring()
         try:
             yield stream
         finally:
-            if request in self._streams:
+            for request in requests:
                 self._end(request, request.finish_reason or "cancelled")
-                self._feed_ring()
+            self._feed_ring()
+
+    def finish(self, request: Request, outcome: str) -> None:
+        """Its text has ended, perhaps before its tokens."""
+        self._end(request, outcome)
+        self._feed_ring()
 
     def on_result(self, result: pb.Result) -> None:
         if self.scheduler.expects(result.epoch, result.number):
+            if result.scored_ranks:
+                wire.record_scores(result, self.scheduler.in_flight[0])
             sampled = wire.Sampled(result)
             advanced = self.scheduler.complete(sampled.token_ids)
             self._feed_ring()
@@ -146,11 +155,14 @@ class Engine:
                     remedy = "The weights may be damaged, or overflow in this dtype: try --dtype bfloat16 or float32."
                     self._fail(request, GenerationFailed(f"The model's logits are not finite. {remedy}"))
                     continue
+                if request.guide and request.guide.error:
+                    self._fail(request, GenerationFailed(f"The output format is too complex: {request.guide.error}"))
+                    continue
                 if len(request.tokens) == request.prompt_tokens + 1:
                     self._metrics.first_token.observe(time.monotonic() - stream.started)
                     self._metrics.prompt_tokens.inc(request.prompt_tokens)
                     self._metrics.cached_tokens.inc(request.cached_tokens or 0)
-                stream.put(token)
+                stream.put(request, token)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._streams[request].fail(error)
@@ -158,6 +170,6 @@ class Engine:
         self._feed_ring()
 
     def _end(self, request: Request, outcome: str) -> None:
-        del self._streams[request]
-        self.scheduler.cancel(request)
-        self._metrics.requests.labels(outcome).inc()
+        if self._streams.pop(request, None):
+            self.scheduler.cancel(request)
+            self._metrics.requests.labels(outcome).inc()

@@ -3,21 +3,32 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
+
+from stagewise_router.sampling import Adjuster, Sampling
 
 FinishReason = Literal["stop", "length"]
 ZERO = -1  # As the source of a copy.
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    seed: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    top_logprobs: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
+class Guide(Protocol):
+    """Restricts a request's next token."""
+
+    mask: bytes
+
+    @property
+    def error(self) -> str: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class Score(NamedTuple):
+    """Of a prompt's token, given those before it."""
+
+    id: int
+    logprob: float
+    rank: int
+    alternatives: list[tuple[int, float]]
 
 
 @dataclass
@@ -39,11 +50,16 @@ class Holding:
 
 
 class Request:
-    def __init__(self, prompt: Iterable[int], sampling: Sampling, cache_salt: str = "") -> None:
+    def __init__(
+        self, prompt: Iterable[int], sampling: Sampling, cache_salt: str = "", guide: Guide | None = None
+    ) -> None:
         self.tokens = array("i", prompt)  # The prompt, then what was generated. Enough to rebuild everything else.
         self.prompt_tokens = len(self.tokens)
         self.sampling = sampling
         self.cache_salt = cache_salt
+        self.guide = guide
+        self.adjuster = Adjuster(sampling, self.prompt_tokens) if sampling.adjusts_logits else None
+        self.scores: list[Score] = []  # Of the prompt from its second token on, if they were asked for.
         self.cached_tokens: int | None = None  # Of the prompt, at its first admission.
         self.finish_reason: FinishReason | None = None
 
@@ -64,6 +80,12 @@ class Request:
     def __lt__(self, other: "Request") -> bool:
         return self.arrival < other.arrival
 
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the prefix cache: those whose logits nobody needs."""
+        unscored = self.sampling.prompt_logprobs is not None and self.furthest < self.prompt_tokens - 1
+        return self.furthest if unscored else len(self.tokens) - 1
+
     def shorten(self, limit: int) -> None:
         """To `limit` tokens in all."""
         self.sampling = replace(self.sampling, max_tokens=min(self.sampling.max_tokens, limit - self.prompt_tokens))
@@ -74,6 +96,8 @@ class Request:
             self.finish_reason = "stop"
         elif len(self.tokens) - self.prompt_tokens >= self.sampling.max_tokens:
             self.finish_reason = "length"
+        elif self.guide:
+            self.guide.accept(token)
 
 
 class Chunk(NamedTuple):

@@ -14,16 +14,16 @@ from stagewise_router.cluster import Cluster
 from stagewise_router.engine import Engine
 from stagewise_router.metrics import Metrics
 from stagewise_router.ring import Ring
+from stagewise_router.served import ServedText
 from stagewise_router.settings import RouterSettings
 from stagewise_router.stages import together
 from stagewise_router.streams import Unavailable
-from stagewise_router.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Serving:
     engine: Engine
-    tokenizer: Tokenizer
+    text: ServedText
 
 
 class Router:
@@ -40,9 +40,9 @@ class Router:
         self._serving: Serving | None = None
 
     async def start(self) -> Ring:
-        tokenizer = await asyncio.to_thread(Tokenizer, self._text_folder)
+        text = await asyncio.to_thread(ServedText, self.settings, self._text_folder)
         pipeline, ring = await self._cluster.start()
-        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), tokenizer)
+        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
         gc.freeze()  # Or a full collection walks all of transformers between two tokens.
         return ring
 

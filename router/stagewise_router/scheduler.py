@@ -172,7 +172,7 @@ class Scheduler:
 
     def _last_awaited(self, request: Request, match: Match) -> bytes | None:
         """If others are computing the pages that this request needs next, the last of those."""
-        reusable = request.hashes[: (len(request.tokens) - 1) // self.cache.page_size]
+        reusable = request.hashes[: request.reusable // self.cache.page_size]
         end = match.branch
         while end < len(reusable) and reusable[end] in self._computing:
             end += 1

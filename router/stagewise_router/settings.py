@@ -1,12 +1,33 @@
 """What the operator asked for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Final
 
 from stagewise_proto.channels import DEFAULT_TIMEOUT
 from stagewise_proto.credentials import Credentials, check_key_pair, check_secret
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
+
+# The least and greatest value of each sampling option that has a default.
+DEFAULT_RANGES: Final = {
+    "temperature": (0.0, 100.0),
+    "top_p": (0.0, 1.0),
+    "top_k": (-1, 2**31),
+    "min_p": (0.0, 1.0),
+    "repetition_penalty": (0.01, 100.0),
+    "max_new_tokens": (1, 2**31),
+}
+
+
+def sampling_defaults(config: Mapping[str, Any], origin: str) -> dict[str, float]:
+    found = {name: config[name] for name in DEFAULT_RANGES if config.get(name) is not None}
+    for name, value in found.items():
+        low, high = DEFAULT_RANGES[name]
+        if type(value) not in (int, type(low)) or not low <= value <= high:
+            raise StagewiseError(f"{name} in {origin} is {value!r}. Make it a number from {low} to {high}.")
+    return found
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,13 @@ class RouterSettings:
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     credentials: Credentials = field(default_factory=Credentials)
+    allowed_origins: tuple[str, ...] = ()
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    model_defaults: bool = True  # For sampling, from generation_config.json.
+    sampling_overrides: Mapping[str, float] = field(default_factory=dict)
+    prefix_caching: bool = True
     max_queued_requests: int = 1024
     stage_timeout: float = DEFAULT_TIMEOUT
     resplit_after: float = 30.0

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from stagewise_router.request import Request
 from stagewise_router.wire import Token
 
 
@@ -19,17 +20,17 @@ class GenerationFailed(Exception):
 
 
 class TokenStream:
-    """Unbounded, so that a slow client never holds up the ring. `max_tokens` bounds it in practice."""
+    """For all choices of one reply. Only `max_tokens` bounds it, so that a slow client never holds up the ring."""
 
     def __init__(self) -> None:
         self.started = time.monotonic()
-        self._tokens: list[Token] = []
+        self._tokens: list[tuple[Request, Token]] = []
         self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._quiet = False
 
-    def put(self, token: Token) -> None:
-        self._tokens.append(token)
+    def put(self, request: Request, token: Token) -> None:
+        self._tokens.append((request, token))
         self._quiet = False
         self._changed.set()
 
@@ -43,7 +44,7 @@ class TokenStream:
             self._changed.set()
         self._quiet = True
 
-    async def take(self) -> list[Token]:
+    async def take(self) -> list[tuple[Request, Token]]:
         """Every token since the last call. None at all means that the stream has been quiet for a while."""
         if not self._tokens and not self._error:
             self._changed.clear()

@@ -34,8 +34,8 @@ class Detokenizer:
 class StopStrings:
     """Holds back text that may turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
+        self.stopped, self.inclusive = False, inclusive
         self._stops = stops
         self._held = ""
 
@@ -44,13 +44,13 @@ class StopStrings:
         # The first to be completed wins, so that the result does not depend on how the text was cut.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
-        cut = len(text) if final else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+            return text[: min(matches)[0 if self.inclusive else 1]]
+        cut = len(text) if final else min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -1,21 +1,25 @@
-"""The model's tokenizer, chat template and end-of-sequence tokens."""
+"""The model's vocabulary."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-import jinja2
+import tokenizers
 from transformers import AutoTokenizer
 
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router import tiktoken_vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class ChatFormatError(Exception):
-    """The messages cannot be put in the model's chat format."""
+def _load(source: pb.ModelSource) -> Any:
+    if files.local(source, tiktoken_vocabulary.FILE):
+        return tiktoken_vocabulary.load(Path(source.name), files.read_json(source, "tokenizer_config.json") or {})
+    return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -29,7 +33,7 @@ class Tokenizer:
     def __init__(self, source: pb.ModelSource) -> None:
         """`source` is a folder."""
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
+            self._tokenizer = _load(source)
             self._backend = self._tokenizer.backend_tokenizer
             if not self._backend.get_vocab_size(with_added_tokens=False):
                 raise ValueError("its vocabulary is empty")
@@ -41,43 +45,51 @@ class Tokenizer:
         decoder = self._backend.decoder
         self._alphabet = _byte_alphabet() if decoder and "ByteLevel" in repr(decoder) else None
         self._longest_token = max(map(len, self._backend.get_vocab()))
-        self._added = set(self._backend.get_added_tokens_decoder())
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids, self._special_ids = set(added), {i for i, token in added.items() if token.special}
+        self._plain = tokenizers.Tokenizer(self._backend.model)
+        self._plain.normalizer, self._plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
 
-        # The end of a turn is often not the tokenizer's own EOS.
-        config = files.read_config(source)
-        configs = config, config.get("text_config") or {}, files.read_json(source, "generation_config.json") or {}
-        listed = [self._tokenizer.eos_token_id, *(each.get("eos_token_id") for each in configs)]
-        ids = (each for entry in listed for each in (entry if isinstance(entry, list) else [entry]))
-        self.eos_ids = frozenset(each for each in ids if isinstance(each, int))
+        self.added: dict[str, int] = {token.content: i for i, token in added.items()}
+        self.eos_id: int | None = self._tokenizer.eos_token_id
+        self.named_tokens: dict[str, Any] = dict(self._tokenizer.special_tokens_map)  # Such as bos_token.
+        templates = self._tokenizer.chat_template or {}
+        self.templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates
+
+    def as_json(self) -> str:
+        text: str = self._backend.to_str()
+        return text
 
     def fewest_tokens(self, characters: int) -> int:
         """A bound that costs nothing, unlike tokenizing megabytes only to refuse them."""
         return characters // self._longest_token
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # Unlike encode, this lets other threads run meanwhile.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def encode_chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        template = self._tokenizer.chat_template
-        if not template:
-            raise ChatFormatError("This model has no chat template. Use /v1/completions.")
-        if "developer" not in str(template):
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise ChatFormatError(f"The model's chat template refused these messages: {error}") from error
-        return self.encode(text, add_special_tokens=False)  # The template has written BOS if the model wants one.
+    def encode_plain(self, text: str) -> list[int]:
+        """Text that spells a special token stays text."""
+        ids: list[int] = self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
-    def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: list[int], skip_special_tokens: bool = True, keep: Collection[int] = ()) -> str:
+        if skip_special_tokens:
+            ids = [each for each in ids if each not in self._special_ids or each in keep]
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def piece(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be only part of a character."""
-        piece: str = self._backend.id_to_token(token_id) or ""
-        if token_id in self._added:
+        piece = self.piece(token_id)
+        if token_id in self._added_ids:
             return piece.encode()
         if self._alphabet and all(character in self._alphabet for character in piece):
             return bytes(self._alphabet[character] for character in piece)

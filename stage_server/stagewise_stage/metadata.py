@@ -6,7 +6,8 @@ from torch import Tensor
 
 from stagewise_kernels.layout import PagedLayout, SamplingRows
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage.steps import CheckedStep, Ints, StepRules
+from stagewise_stage.checking import Ints
+from stagewise_stage.steps import CheckedStep, StepRules
 
 _ALIGNMENT = 4  # 16 bytes, which GPU kernels are compiled to expect.
 

@@ -12,7 +12,7 @@ from stagewise_kernels import selection
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage import steps
+from stagewise_stage import logits, steps
 from stagewise_stage.cache import BackendMap, CacheTensors, Groups
 from stagewise_stage.checkpoint import shards
 from stagewise_stage.graphs import DecodeGraphs
@@ -112,7 +112,7 @@ class Runner:
             raise StagewiseError(f"This stage's page size must be a multiple of {self._backends.page_multiple}.")
         self._use_cache(page_size)  # The old tensors must be gone before the new ones come.
         self._use_cache(page_size, pools)
-        self.rehearse([min(self._limits.tokens, self._limits.context, 8)])
+        self.rehearse([min(self._limits.tokens, self._limits.context, 8)], adjusted=True)
         if self.loaded.graphs:
             self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self.device)
         # Largest first, so that the smaller graphs fit in its memory.
@@ -149,7 +149,7 @@ class Runner:
             outputs = self._forward(metadata, buffer, inputs, int(step.context_lens.max()))
         if not self.is_last:
             return {name: tensor.to(self._ops.dtype) for name, tensor in outputs.items()}
-        return self._sample(outputs, metadata, buffer, step.top_logprobs) if len(step.rows) else {}
+        return self._sample(outputs, step, metadata, buffer)
 
     def _forward(self, metadata: Metadata, buffer: Tensor, inputs: Activations, max_context: int) -> Activations:
         layouts = {group: metadata.layout(buffer, self._rules, group, max_context) for group in self._rules.own_groups}
@@ -173,14 +173,16 @@ class Runner:
         dtype = self._ops.activation_dtype
         return {name: part.view(tokens, -1).to(dtype) for name, part in zip(widths, parts, strict=True)}
 
-    def _sample(self, activations: Activations, metadata: Metadata, buffer: Tensor, top: int) -> dict[str, Tensor]:
-        rows = metadata.section(buffer, "rows")
-        logits = self._model.logits({name: tensor.index_select(0, rows) for name, tensor in activations.items()})
-        tokens, log_total = self._ops.sample(logits, metadata.sampling(buffer))
-        result = {"token_ids": tokens, "logprobs": logits.gather(1, tokens[:, None].long())[:, 0] - log_total}
-        if top:
-            values, ids = logits.topk(top)
-            result |= {"top_token_ids": ids.int(), "top_logprobs": values - log_total[:, None]}
+    def _sample(
+        self, activations: Activations, step: steps.CheckedStep, metadata: Metadata, buffer: Tensor
+    ) -> dict[str, Tensor]:
+        def logits_of(rows: Tensor) -> Tensor:
+            return self._model.logits({name: tensor.index_select(0, rows) for name, tensor in activations.items()})
+
+        result = logits.score(logits_of, step.scoring, buffer) if step.scoring else {}
+        if len(step.rows):
+            rows = logits_of(metadata.section(buffer, "rows"))
+            result |= logits.draw(self._ops, rows, metadata.sampling(buffer), step.adjustments, step.top_logprobs)
         return result
 
     def _use_cache(self, page_size: int, pools: Sequence[int] = ()) -> None:
@@ -198,10 +200,11 @@ class Runner:
             own_groups=sorted({groups.of_layer[layer] for layer in self._layers}),
             dtype=self.dtype,
             activations=self._config.activations(self._layers.start),
+            has_logits=self.is_last,
         )
 
-    def rehearse(self, lengths: list[int], start: int = 0) -> None:
-        step = steps.rehearsal(self._rules, lengths, start)
+    def rehearse(self, lengths: list[int], start: int = 0, adjusted: bool = False) -> None:
+        step = steps.rehearsal(self._rules, lengths, start, adjusted)
         self.run(step, self.receive_buffer(step).zero_())()
 
     def _measure_working_bytes(self, weight_bytes: int) -> int:
@@ -212,6 +215,6 @@ class Runner:
         longest = min(limits.tokens, limits.context)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
-        self.rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences)
+        self.rehearse([min(limits.tokens // limits.sequences, longest)] * limits.sequences, adjusted=True)
         self.rehearse([longest], start=limits.context - longest)
         return torch.cuda.max_memory_reserved(self.device) - weight_bytes + _CUDA_SLACK_BYTES

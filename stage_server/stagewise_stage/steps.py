@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stagewise_kernels.sampling import noise_keys
-from stagewise_proto.errors import StagewiseError
 from stagewise_proto.groups import first_visible, is_recurrent
 from stagewise_proto.limits import MAX_TOP_LOGPROBS
 from stagewise_proto.v1 import stage_pb2 as pb
-
-Ints = NDArray[np.int32]
-_T = TypeVar("_T", bound=np.generic)
+from stagewise_stage.checking import Ints, checked_array, require
+from stagewise_stage.logits import Adjustments, Scoring, check_adjustments, check_scoring
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,7 @@ class StepRules:
     own_groups: Sequence[int]  # Those that this stage has layers of.
     dtype: str
     activations: dict[str, int]  # Name and width, in wire order.
+    has_logits: bool
 
 
 @dataclass(frozen=True)
@@ -52,18 +50,8 @@ class CheckedStep:
     top_ks: Ints
     noise_keys: Ints
     top_logprobs: int
-
-
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise StagewiseError(f"malformed step: {fault}")
-
-
-def _array(name: str, data: bytes, dtype: type[_T], count: int, low: float, high: float) -> NDArray[_T]:
-    _require(len(data) == count * np.dtype(dtype).itemsize, f"{name} must have {count} entries")
-    array = np.frombuffer(data, dtype)
-    _require(not count or (low <= array.min() and array.max() <= high), f"{name} must lie in {low}..{high}")
-    return array
+    adjustments: Adjustments | None
+    scoring: Scoring | None
 
 
 def _live_pages(group: pb.CacheGroup, starts: Ints, ends: Ints, page_size: int) -> tuple[Ints, Ints]:
@@ -79,8 +67,8 @@ def _live_pages(group: pb.CacheGroup, starts: Ints, ends: Ints, page_size: int) 
 def _table(step: pb.Step, rules: StepRules, index: int, starts: Ints, lengths: Ints, positions: Ints) -> GroupTable:
     table, group, size = step.tables[index], rules.groups[index], rules.page_size
     firsts, counts = _live_pages(group, starts, starts + lengths, size)
-    _require(table.counts == counts.tobytes(), "page counts must cover what each sequence sees, exactly")
-    pages = _array("pages", table.pages, np.int32, int(counts.sum()), 0, rules.pools[index] - 1)
+    require(table.counts == counts.tobytes(), "page counts must cover what each sequence sees, exactly")
+    pages = checked_array("pages", table.pages, np.int32, int(counts.sum()), 0, rules.pools[index] - 1)
     page_starts = counts.cumsum(dtype=np.int32) - counts - firsts
     if is_recurrent(group):
         return GroupTable(pages, page_starts, pages)
@@ -93,8 +81,8 @@ def _state_copies(step: pb.Step, rules: StepRules) -> list[list[int]]:
     for index in rules.own_groups:
         if is_recurrent(rules.groups[index]) and (data := step.tables[index].copies):
             count = min(len(data) // 8, rules.limits.sequences)
-            pairs = _array("copies", data, np.int32, 2 * count, -1, rules.pools[index] - 1).reshape(-1, 2)
-            _require(pairs[:, 1].min() >= 0, "a copy needs a target")
+            pairs = checked_array("copies", data, np.int32, 2 * count, -1, rules.pools[index] - 1).reshape(-1, 2)
+            require(pairs[:, 1].min() >= 0, "a copy needs a target")
             copies: list[list[int]] = pairs.tolist()
             return copies
     return []
@@ -103,39 +91,41 @@ def _state_copies(step: pb.Step, rules: StepRules) -> list[list[int]]:
 def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     limits, sampling = rules.limits, step.sampling
     tokens, sequences, sampled = len(step.token_ids) // 4, len(step.lengths) // 4, len(sampling.rows) // 4
-    _require(0 < tokens <= limits.tokens, f"it must have 1 to {limits.tokens} tokens")
-    _require(max(sequences, sampled) <= limits.sequences, f"it may have {limits.sequences} sequences and draws")
-    _require(len(step.tables) == len(rules.groups), "it must have one page table for each cache group")
-    _require(sampling.top_logprobs <= MAX_TOP_LOGPROBS, f"top_logprobs may be {MAX_TOP_LOGPROBS} at most")
+    require(0 < tokens <= limits.tokens, f"it must have 1 to {limits.tokens} tokens")
+    require(max(sequences, sampled) <= limits.sequences, f"it may have {limits.sequences} sequences and draws")
+    require(len(step.tables) == len(rules.groups), "it must have one page table for each cache group")
+    require(sampling.top_logprobs <= MAX_TOP_LOGPROBS, f"top_logprobs may be {MAX_TOP_LOGPROBS} at most")
     expected = [(name, rules.dtype, [tokens, width]) for name, width in rules.activations.items()]
-    _require(
-        [(t.name, t.dtype, list(t.shape)) for t in step.activations] == expected, f"its tensors must be {expected}"
-    )
+    require([(t.name, t.dtype, list(t.shape)) for t in step.activations] == expected, f"its tensors must be {expected}")
 
-    lengths = _array("lengths", step.lengths, np.int32, sequences, 1, tokens)
-    _require(lengths.sum() == tokens, "lengths must add up to its tokens")
-    starts = _array("starts", step.starts, np.int32, sequences, 0, limits.context)
+    lengths = checked_array("lengths", step.lengths, np.int32, sequences, 1, tokens)
+    require(lengths.sum() == tokens, "lengths must add up to its tokens")
+    starts = checked_array("starts", step.starts, np.int32, sequences, 0, limits.context)
     contexts = starts + lengths
-    _require(contexts.max() <= limits.context, f"a sequence may have {limits.context} positions")
+    require(contexts.max() <= limits.context, f"a sequence may have {limits.context} positions")
     positions = np.arange(tokens, dtype=np.int32) + (contexts - lengths.cumsum(dtype=np.int32)).repeat(lengths)
-    rows = _array("rows", sampling.rows, np.int32, sampled, 0, tokens - 1)
+    rows = checked_array("rows", sampling.rows, np.int32, sampled, 0, tokens - 1)
     return CheckedStep(
-        token_ids=_array("token_ids", step.token_ids, np.int32, tokens, 0, rules.vocab_size - 1),
+        token_ids=checked_array("token_ids", step.token_ids, np.int32, tokens, 0, rules.vocab_size - 1),
         positions=positions,
         query_lens=lengths,
         context_lens=contexts,
         tables={index: _table(step, rules, index, starts, lengths, positions) for index in rules.own_groups},
         state_copies=_state_copies(step, rules),
         rows=rows,
-        temperatures=_array("temperatures", sampling.temperatures, np.float32, sampled, 0, 1e6),
-        top_ps=_array("top_ps", sampling.top_ps, np.float32, sampled, 0, 1),
-        top_ks=_array("top_ks", sampling.top_ks, np.int32, sampled, 0, rules.vocab_size),
-        noise_keys=noise_keys(_array("seeds", sampling.seeds, np.uint64, sampled, 0, 2**64 - 1), positions[rows]),
+        temperatures=checked_array("temperatures", sampling.temperatures, np.float32, sampled, 0, 1e6),
+        top_ps=checked_array("top_ps", sampling.top_ps, np.float32, sampled, 0, 1),
+        top_ks=checked_array("top_ks", sampling.top_ks, np.int32, sampled, 0, rules.vocab_size),
+        noise_keys=noise_keys(
+            checked_array("seeds", sampling.seeds, np.uint64, sampled, 0, 2**64 - 1), positions[rows]
+        ),
         top_logprobs=min(sampling.top_logprobs, rules.vocab_size),
+        adjustments=check_adjustments(sampling, sampled, rules.vocab_size) if rules.has_logits else None,
+        scoring=check_scoring(sampling, tokens, rules.vocab_size) if rules.has_logits else None,
     )
 
 
-def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> CheckedStep:
+def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0, adjusted: bool = False) -> CheckedStep:
     """A real step, in which every sequence samples the hard way. It writes only the page past each pool's end."""
     count, tokens = len(lengths), sum(lengths)
     starts, sizes = np.full(count, start, np.int32), np.array(lengths, np.int32)
@@ -160,6 +150,7 @@ def rehearsal(rules: StepRules, lengths: Sequence[int], start: int = 0) -> Check
             top_ks=np.ones(count, np.int32).tobytes(),
             seeds=bytes(8 * count),
             top_logprobs=MAX_TOP_LOGPROBS,
+            adjustments=[pb.Adjustment(draw=draw, allowed=b"\xff", min_p=0.1) for draw in range(count * adjusted)],
         ),
         activations=[pb.Tensor(name=n, dtype=rules.dtype, shape=[tokens, w]) for n, w in rules.activations.items()],
     )

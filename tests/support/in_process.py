@@ -15,7 +15,8 @@ from stagewise_proto.v1.stage_pb2_grpc import add_StageServicer_to_server
 from stagewise_router import wire
 from stagewise_router.cache import Cache
 from stagewise_router.pages import PrefixHasher
-from stagewise_router.request import Request, Sampling
+from stagewise_router.request import Request
+from stagewise_router.sampling import Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
 from stagewise_stage.cache import Groups
 from stagewise_stage.models import parse_config

@@ -9,7 +9,8 @@ from stagewise_router import wire
 from stagewise_router.cache import Cache
 from stagewise_router.groups import peak_pages
 from stagewise_router.pages import PrefixHasher
-from stagewise_router.request import Request, Sampling
+from stagewise_router.request import Request
+from stagewise_router.sampling import Sampling
 from stagewise_router.scheduler import Scheduler, SchedulerLimits
 
 PAGE, LONGEST, STOP = 4, 48, 2

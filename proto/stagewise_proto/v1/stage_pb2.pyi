@@ -392,20 +392,46 @@ class PageTable(_message.Message):
     def __init__(self, counts: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., copies: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("rows", "temperatures", "top_ps", "top_ks", "seeds", "top_logprobs")
+    __slots__ = ("rows", "temperatures", "top_ps", "top_ks", "seeds", "top_logprobs", "adjustments", "scored_rows", "scored_ids", "scored_top_logprobs")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURES_FIELD_NUMBER: _ClassVar[int]
     TOP_PS_FIELD_NUMBER: _ClassVar[int]
     TOP_KS_FIELD_NUMBER: _ClassVar[int]
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ADJUSTMENTS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     rows: bytes
     temperatures: bytes
     top_ps: bytes
     top_ks: bytes
     seeds: bytes
     top_logprobs: int
-    def __init__(self, rows: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    adjustments: _containers.RepeatedCompositeFieldContainer[Adjustment]
+    scored_rows: bytes
+    scored_ids: bytes
+    scored_top_logprobs: int
+    def __init__(self, rows: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., top_logprobs: _Optional[int] = ..., adjustments: _Optional[_Iterable[_Union[Adjustment, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_ids: _Optional[bytes] = ..., scored_top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Adjustment(_message.Message):
+    __slots__ = ("draw", "repeated_ids", "repetition_penalty", "biased_ids", "biases", "allowed", "min_p")
+    DRAW_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_IDS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BIASED_IDS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    draw: int
+    repeated_ids: bytes
+    repetition_penalty: float
+    biased_ids: bytes
+    biases: bytes
+    allowed: bytes
+    min_p: float
+    def __init__(self, draw: _Optional[int] = ..., repeated_ids: _Optional[bytes] = ..., repetition_penalty: _Optional[float] = ..., biased_ids: _Optional[bytes] = ..., biases: _Optional[bytes] = ..., allowed: _Optional[bytes] = ..., min_p: _Optional[float] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -428,7 +454,7 @@ class Timing(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("epoch", "number", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "timings")
+    __slots__ = ("epoch", "number", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "timings", "scored_logprobs", "scored_ranks", "scored_top_token_ids", "scored_top_logprobs")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -436,6 +462,10 @@ class Result(_message.Message):
     TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     token_ids: bytes
@@ -443,4 +473,8 @@ class Result(_message.Message):
     top_token_ids: bytes
     top_logprobs: bytes
     timings: _containers.RepeatedCompositeFieldContainer[Timing]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_token_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ...) -> None: ...
+    scored_logprobs: bytes
+    scored_ranks: bytes
+    scored_top_token_ids: bytes
+    scored_top_logprobs: bytes
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_token_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., scored_logprobs: _Optional[bytes] = ..., scored_ranks: _Optional[bytes] = ..., scored_top_token_ids: _Optional[bytes] = ..., scored_top_logprobs: _Optional[bytes] = ...) -> None: ...

@@ -3,25 +3,31 @@
 import asyncio
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
+from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 
 from stagewise_proto import VERSION
-from stagewise_router.api.errors import ApiError, translate
-from stagewise_router.api.formats import ChatFormat, CompletionFormat, Json
-from stagewise_router.api.generation import Generation, check_text
+from stagewise_router.api import prompts
+from stagewise_router.api.body import Json, ModelBody
+from stagewise_router.api.errors import EXPECTED, ApiError, translate
+from stagewise_router.api.formats import ChatFormat, CompletionFormat
+from stagewise_router.api.generation import Generation, check_ids
 from stagewise_router.api.reply import Reply
-from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
+from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stagewise_router.router import Router, Serving
-from stagewise_router.streams import Overloaded, Unavailable
-from stagewise_router.tokenizer import ChatFormatError
 
-_Body = TypeVar("_Body", bound=GenerationBody)
+_Body = TypeVar("_Body", bound=ModelBody)
 _MAX_BODY_BYTES = 16 << 20
+_BODIES = CompletionBody, ChatBody, TokenizeBody, DetokenizeBody
+_SCHEMAS = "#/components/schemas/{model}"
 
 
 async def _read(request: Request, schema: type[_Body], model: str) -> _Body:
@@ -45,17 +51,20 @@ def _check_model(asked: str, served: str) -> None:
         raise ApiError(f"The model {asked!r} is not served here. Use {served!r}.", 404, "model", "model_not_found")
 
 
+def _taking(schema: type[ModelBody]) -> Json:
+    """Bodies are read by hand, to bound them, so FastAPI has to be told about them."""
+    content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     return translate(error).response()
 
 
-def create_app(router: Router) -> FastAPI:
-    model, api_key, created = router.settings.model_name, router.settings.api_key, int(time.time())
-
-    async def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), (api_key or "").encode())):
-            raise ApiError("Send the API key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
+def _generation_routes(routes: APIRouter, router: Router) -> None:
+    model, shares = router.settings.model_name, router.settings.prefix_caching
+    # Slow grammars wait for each other, and not in front of other requests' prompts.
+    compilers = ThreadPoolExecutor(2, "grammar")
 
     def admit() -> Serving:
         """Before the body is read, so that a refusal costs next to nothing."""
@@ -63,55 +72,100 @@ def create_app(router: Router) -> FastAPI:
         serving.engine.check_room()
         return serving
 
-    app = FastAPI(title="Stagewise", version=VERSION, openapi_url=None)
-    for kind in ApiError, HTTPException, ChatFormatError, Unavailable, Overloaded, Exception:
-        app.add_exception_handler(kind, _on_error)
-    guarded = APIRouter(dependencies=[Depends(authorize)] if api_key else [])
-
-    @guarded.post("/v1/completions")
+    @routes.post("/v1/completions", openapi_extra=_taking(CompletionBody))
     async def completions(request: Request) -> Response:
         serving, body = admit(), await _read(request, CompletionBody, model)
-        prompt = body.prompt
-        check_text(len(prompt) if isinstance(prompt, str) else 0, serving)
-        ids = await asyncio.to_thread(serving.tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
-        generation = Generation(serving, body, ids, body.max_tokens, body.logprobs or 0, continues_prompt=True)
-        spelling = CompletionFormat(serving.tokenizer, body.logprobs is not None, body.return_tokens_as_token_ids)
-        return Reply(generation, spelling, body, model)
+        prepared = await asyncio.get_running_loop().run_in_executor(
+            compilers if prompts.is_structured(body) else None,
+            prompts.prepare_completion, body, serving.text, serving.engine.pipeline.max_model_len,
+        )  # fmt: skip
+        return Reply(
+            Generation(serving, body, prepared, shares), CompletionFormat(serving.text.tokenizer, body), body, model
+        )
 
-    @guarded.post("/v1/chat/completions")
+    @routes.post("/v1/chat/completions", openapi_extra=_taking(ChatBody))
     async def chat_completions(request: Request) -> Response:
         serving, body = admit(), await _read(request, ChatBody, model)
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        check_text(sum(len(each.content) for each in body.messages), serving)
-        ids = await asyncio.to_thread(serving.tokenizer.encode_chat, [each.for_template() for each in body.messages])
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        generation = Generation(serving, body, ids, max_tokens, body.top_logprobs, continues_prompt=False)
-        spelling = ChatFormat(serving.tokenizer, body.logprobs, body.return_tokens_as_token_ids)
-        return Reply(generation, spelling, body, model)
+        prepared = await asyncio.get_running_loop().run_in_executor(
+            compilers if prompts.is_structured(body) else None,
+            prompts.prepare_chat, body, serving.text, serving.engine.pipeline.max_model_len,
+        )  # fmt: skip
+        return Reply(Generation(serving, body, prepared, shares), ChatFormat(serving.text.tokenizer, body), body, model)
 
-    @guarded.get("/v1/models")
+
+def _model_routes(routes: APIRouter, router: Router) -> None:
+    model, created = router.settings.model_name, int(time.time())
+
+    @routes.post("/tokenize", openapi_extra=_taking(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        serving, body = router.serving(), await _read(request, TokenizeBody, model)
+        tokenizer, limit = serving.text.tokenizer, serving.engine.pipeline.max_model_len
+        prompts.check_length(len(body.prompt or "") + sum(len(x.content) for x in body.messages), serving.text, limit)
+        if body.prompt is None:
+            ids = await asyncio.to_thread(prompts.render, body, serving.text)
+        else:
+            ids = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens)
+        names = list(map(tokenizer.piece, ids)) if body.return_token_strs else None
+        return JSONResponse({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names})
+
+    @routes.post("/detokenize", openapi_extra=_taking(DetokenizeBody))
+    async def detokenize(request: Request) -> Json:
+        serving, body = router.serving(), await _read(request, DetokenizeBody, model)
+        check_ids(body.tokens, serving.engine.pipeline.plan.model.vocab_size, "tokens")
+        return {"prompt": await asyncio.to_thread(serving.text.tokenizer.decode, body.tokens, False)}
+
+    @routes.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [await model_card(model)]}
 
-    @guarded.get("/v1/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def model_card(name: str) -> Json:
         _check_model(name, model)
         limit = router.serving().engine.pipeline.max_model_len
         return {"id": model, "object": "model", "created": created, "owned_by": "stagewise", "max_model_len": limit}
 
-    @guarded.get("/status")
+    @routes.get("/status")
     async def status() -> Json:
         return router.status()
+
+
+def create_app(router: Router) -> FastAPI:
+    settings = router.settings
+
+    async def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), (settings.api_key or "").encode())
+        ):
+            raise ApiError("Send the API key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
+
+    app = FastAPI(title="Stagewise", version=VERSION, redoc_url=None)
+    for kind in *EXPECTED, Exception:
+        app.add_exception_handler(kind, _on_error)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    guarded = APIRouter(
+        dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(authorize)] if settings.api_key else []
+    )
+    _generation_routes(guarded, router)
+    _model_routes(guarded, router)
+    app.include_router(guarded)
 
     @app.get("/health")
     async def health() -> Json:
         router.check_health()
         return {"status": "ok"}
 
-    @app.get("/metrics")
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": VERSION}
+
+    @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    app.include_router(guarded)
+    _, bodies = models_json_schema([(each, "validation") for each in _BODIES], ref_template=_SCHEMAS)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
     return app

@@ -6,8 +6,9 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from stagewise_router.chat.conversation import ChatFormatError
+from stagewise_router.grammar import GrammarError
 from stagewise_router.streams import GenerationFailed, Overloaded, Unavailable
-from stagewise_router.tokenizer import ChatFormatError
 
 _log = logging.getLogger(__name__)
 
@@ -17,10 +18,20 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.body: dict[str, Any] = {
+            "error": {
+                "message": message.encode(errors="backslashreplace").decode(),
+                "type": kind,
+                "param": param,
+                "code": code,
+            }
+        }
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None)
+
+
+EXPECTED = ApiError, HTTPException, ChatFormatError, GrammarError, Unavailable, Overloaded
 
 
 def translate(error: Exception) -> ApiError:
@@ -28,10 +39,13 @@ def translate(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException():
-            routes = "POST /v1/completions or /v1/chat/completions, or GET /v1/models, /health, /status or /metrics"
-            return ApiError(f"{error.detail}. Use {routes}.", error.status_code)
+            return ApiError(
+                f"{error.detail}. /docs lists the routes, such as POST /v1/chat/completions.", error.status_code
+            )
         case ChatFormatError():
             return ApiError(str(error), param="messages")
+        case GrammarError():
+            return ApiError(str(error), param="response_format")
         case Unavailable():
             return ApiError(str(error), 503, code="unavailable")
         case Overloaded():

@@ -6,12 +6,14 @@ import uuid
 from collections.abc import AsyncIterator
 
 import pydantic_core
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from stagewise_router.api.body import Json
+from stagewise_router.api.choice import Choice, Piece
 from stagewise_router.api.errors import translate
-from stagewise_router.api.formats import Format, Json
-from stagewise_router.api.generation import Generation, Piece
+from stagewise_router.api.formats import Format
+from stagewise_router.api.generation import Generation
 from stagewise_router.api.schemas import GenerationBody
 
 _EVENT_HEADERS = (
@@ -22,7 +24,7 @@ _EVENT_HEADERS = (
 
 
 def _event(payload: Json) -> bytes:
-    return b"data: " + pydantic_core.to_json(payload) + b"\n\n"
+    return b"data: " + pydantic_core.to_json(payload, inf_nan_mode="null") + b"\n\n"
 
 
 async def _disconnected(receive: Receive) -> None:
@@ -51,29 +53,38 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
         try:
-            with generation.engine.generate(generation.request) as stream:
+            with generation.engine.generate([choice.request for choice in generation.choices]) as stream:
                 if self._request.stream:
                     await self._stream(generation.pieces(stream), send)
                     return
-                whole = Piece.join([piece async for piece in generation.pieces(stream)])
-            choice = self._spelling.choice(whole, streamed=False, first=True)
-            response = JSONResponse(self._envelope | {"choices": [choice], "usage": generation.usage()})
+                wholes = [Piece() for _ in generation.choices]
+                async for batch in generation.pieces(stream):
+                    for choice, piece in batch:
+                        wholes[choice.index].extend(piece)
+            scored = any(choice.request.scores for choice in generation.choices)  # Spelling those out takes a while.
+            body = await asyncio.to_thread(self._whole, wholes) if scored else self._whole(wholes)
+            response = Response(body, media_type="application/json")
         except Exception as error:
             response = translate(error).response()
         await response(scope, receive, send)
 
-    async def _stream(self, pieces: AsyncIterator[Piece], send: Send) -> None:
+    def _whole(self, wholes: list[Piece]) -> bytes:
+        generation, spelling = self._generation, self._spelling
+        choices = [spelling.choice(*each, streamed=False) for each in zip(generation.choices, wholes, strict=True)]
+        reply = self._envelope | {"choices": choices, "usage": generation.usage()} | spelling.extras(generation.choices)
+        return pydantic_core.to_json(reply, inf_nan_mode="null")
+
+    async def _stream(self, batches: AsyncIterator[list[tuple[Choice, Piece]]], send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        ending, first = b"", True
+        ending, options = b"", self._request.stream_options
         try:
-            async for piece in pieces:
-                if not piece.tokens:  # Proxies and clients give up on a connection that stays silent.
-                    await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-                    continue
-                chunk = self._envelope | {"choices": [self._spelling.choice(piece, streamed=True, first=first)]}
-                await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
-                first = False
-            if self._request.stream_options.include_usage:
+            async for batch in batches:
+                usage = {"usage": self._generation.usage()} if options.continuous_usage_stats else {}
+                chunks = ({"choices": [self._spelling.choice(*each, streamed=True)]} for each in batch)
+                events = b"".join(_event(self._envelope | chunk | usage) for chunk in chunks)
+                # Proxies and clients give up on a connection that stays silent.
+                await send({"type": "http.response.body", "body": events or b": keep-alive\n\n", "more_body": True})
+            if options.include_usage:
                 ending = _event(self._envelope | {"choices": [], "usage": self._generation.usage()})
         except Exception as error:  # The status has been sent, so the error travels as an event.
             ending = _event(translate(error).body)

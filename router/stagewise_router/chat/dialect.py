@@ -1,0 +1,128 @@
+"""How a model marks its reasoning and its tool calls, both to read them and to force them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+from stagewise_router.chat import json_calls, pythonic
+from stagewise_router.chat.cursor import Reading
+from stagewise_router.chat.json_calls import CALL, CALLS, END_CALL, END_CALLS, HERMES, SEPARATOR
+from stagewise_router.chat.output import Event, Output
+from stagewise_router.grammar import Lark
+
+# Where the prompt leaves the model: inside its reasoning, free to begin some, or past it.
+Opening = Literal["reasoning", "free", "answer"]
+Calls = Sequence[tuple[str, str]]  # Each tool's name, and the rule for its arguments.
+
+_THINK, _END_THINK = "<think>", "</think>"
+
+
+class Dialect(ABC):
+    markers: tuple[str, ...]  # Special tokens that its parser must see.
+    has_tools = True
+    ends: tuple[str, ...] = ()  # Tokens that end a reply, whatever the model's configs say,
+    pauses: tuple[str, ...] = ()  # and tokens that do not.
+
+    @abstractmethod
+    def opening(self, prompt_tail: str) -> Opening: ...
+
+    @abstractmethod
+    def read(self, output: Output, opening: Opening) -> Reading[None]: ...
+
+    @abstractmethod
+    def grammar(self, lark: Lark, opening: Opening, answer: str | None, calls: Calls, several: bool) -> str:
+        """For a whole reply: free reasoning, then the answer's rule or calls. An empty rule is any text."""
+
+    def for_template(self, message: dict[str, Any]) -> dict[str, Any]:
+        return message
+
+
+class Parser:
+    def __init__(self, dialect: Dialect, opening: Opening, tools: Collection[str]) -> None:
+        self._output = Output(tools)
+        self._reading = dialect.read(self._output, opening)
+
+    def push(self, text: str, final: bool = False) -> list[Event]:
+        output = self._output
+        output.cursor.feed(text)
+        output.cursor.ended = final
+        next(self._reading, None)
+        if final:
+            output.finish()
+        events, output.events = output.events, []
+        return events
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    read: Callable[[Output], Reading[None]]
+    markers: tuple[str, ...]
+    head: str  # Before a call's arguments. NAME is the tool's.
+    tail: str
+    between: str
+    around: tuple[str, str] = "", ""  # All the calls.
+
+
+_BARE: Final = '{"name": "NAME", "parameters": ', "}", "; "
+_DEEPSEEK: Final = CALLS, CALL, SEPARATOR, END_CALL, END_CALLS
+LLAMA3: Final = CallFormat(json_calls.llama3, (json_calls.PYTHON_TAG,), *_BARE)
+PYTHONIC: Final = CallFormat(pythonic.pythonic, (pythonic.START, pythonic.END), *_BARE)
+HERMES_CALLS: Final = CallFormat(
+    json_calls.hermes, HERMES, f'{HERMES[0]}\n{{"name": "NAME", "arguments": ', f"}}\n{HERMES[1]}", "\n"
+)
+DEEPSEEK_V31: Final = CallFormat(
+    json_calls.deepseek, _DEEPSEEK, f"{CALL}NAME{SEPARATOR}", END_CALL, "", (CALLS, END_CALLS)
+)
+DEEPSEEK_V3: Final = CallFormat(
+    json_calls.deepseek,
+    _DEEPSEEK,
+    f"{CALL}function{SEPARATOR}NAME\n```json\n",
+    f"\n```{END_CALL}",
+    "\n",
+    (CALLS, END_CALLS),
+)
+
+
+class Tagged(Dialect):
+    """Reasoning between think tags, if it has any, and then text with calls in it."""
+
+    def __init__(self, calls: CallFormat | None, thinks: bool) -> None:
+        self.has_tools, self._thinks = calls is not None, thinks
+        self._calls = calls or LLAMA3  # Any model can be forced into this.
+        self.markers = (*self._calls.markers, *(_THINK, _END_THINK) * thinks)
+
+    def opening(self, prompt_tail: str) -> Opening:
+        if not self._thinks or prompt_tail.rstrip().endswith(_END_THINK):
+            return "answer"
+        return "reasoning" if prompt_tail.rstrip().endswith(_THINK) else "free"
+
+    def read(self, output: Output, opening: Opening) -> Reading[None]:
+        cursor = output.cursor
+        if opening != "answer":
+            spaces = yield from cursor.spaces()
+            if (yield from cursor.accept(_THINK)) or opening == "reasoning":
+                cursor.take(len((yield from cursor.upto(_END_THINK, sink=output.reasoning))))
+                output.end_reasoning()
+            else:
+                output.content(spaces)
+        yield from self._calls.read(output) if output.tools else cursor.upto(sink=output.content)
+
+    def grammar(self, lark: Lark, opening: Opening, answer: str | None, calls: Calls, several: bool) -> str:
+        form, options = self._calls, []
+        first = form.around[0] or form.head.partition("NAME")[0].strip().partition("\n")[0]
+        if calls:
+            one = lark.any_of(
+                f"{lark.literal(form.head.replace('NAME', name))} {rule} {lark.literal(form.tail)}"
+                for name, rule in calls
+            )
+            more = f"({lark.literal(form.between)} {one})*" * several
+            preamble = f"{lark.text_without(first)}?" * (answer == "" and lark.is_token(first))
+            options.append(f"{preamble} {lark.literal(form.around[0])} {one} {more} {lark.literal(form.around[1])}")
+        if answer is not None:
+            options.append(answer or lark.text_without(first))
+        if opening == "answer":
+            return lark.any_of(options)
+        reasoning = f'{lark.through(_END_THINK)} "\\n\\n"?'
+        lead = reasoning if opening == "reasoning" else f"({lark.literal(_THINK)} {reasoning})?"
+        return f"{lead} {lark.any_of(options)}"

@@ -1,0 +1,170 @@
+"""Sampling options, structured output and tools through the official client, over three real stages."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+import torch
+from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
+
+from support.processes import router
+from support.reference import TOLERANCE, random_prompt, token_ids
+
+HELLO = [{"role": "user", "content": "hello"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"unit": {"enum": ["C", "F", "狐"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["unit", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "tide")]
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}{% for m in messages %}{{ m.role }}: "
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function.arguments | tojson }}{% endfor %} "
+    "{% endfor %}assistant: "
+)
+
+
+@pytest.fixture(scope="module")
+def server(model, stages, tmp_path_factory):
+    (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(TEMPLATE)
+    with router(model, stages[:3], "--served-model-name", "tiny", "--chat-template", template) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def chat(client, messages=HELLO, **options):
+    return client.chat.completions.create(model="tiny", messages=messages, **{"max_tokens": 300, "seed": 1} | options)
+
+
+def test_several_prompts_and_choices_come_in_order(client):
+    def texts(prompt, **options):
+        choices = client.completions.create(model="tiny", prompt=prompt, max_tokens=6, **options).choices
+        assert [choice.index for choice in choices] == list(range(len(choices)))
+        return [choice.text for choice in choices]
+
+    alone = [texts(prompt, temperature=0)[0] for prompt in ("the", "lazy dog")]
+    assert texts(["the", "lazy dog"], n=2, temperature=0) == [alone[0], alone[0], alone[1], alone[1]]
+    assert len(set(texts("the", n=4, seed=3, temperature=2))) > 1
+
+
+def test_an_echoed_prompt_is_scored_whether_or_not_it_is_cached(client, reference):
+    prompt = random_prompt(70, seed=5)
+    expected = [float(row[token]) for row, token in zip(reference.logprobs(prompt), prompt[1:], strict=False)]
+    for _ in range(2):
+        reply = client.completions.create(model="tiny", prompt=prompt, max_tokens=0, echo=True, logprobs=1)
+        first, *rest = reply.choices[0].logprobs.token_logprobs
+        assert (first, reply.usage.completion_tokens) == (None, 0)
+        assert rest == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_penalties_and_bias_follow_their_definitions(server, reference):
+    prompt, expected = random_prompt(12, seed=6), []
+    for _ in range(16):
+        with torch.no_grad():
+            tokens = torch.tensor([prompt + expected])
+            logits = reference.model(tokens).logits[:, -1]
+        logits = RepetitionPenaltyLogitsProcessor(1.3)(tokens, logits)[0]
+        for token in set(expected):
+            logits[token] -= 0.5 * expected.count(token) - 1.5
+        expected.append(int(logits.argmax()))
+    options = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": -1.5}
+    assert token_ids(server.complete(prompt, 16, **options)) == expected != token_ids(server.complete(prompt, 16))
+    assert token_ids(server.complete(prompt, 3, logit_bias={"77": 100})) == [77] * 3
+
+
+def test_min_tokens_holds_back_a_stop_token(server):
+    reply = server.complete([5], 20, logit_bias={"77": 100}, stop_token_ids=[77], min_tokens=4)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 5)
+
+
+def test_min_p_of_one_is_greedy(server):
+    assert token_ids(server.complete([5, 6], temperature=2, min_p=1)) == token_ids(server.complete([5, 6]))
+
+
+def test_parse_with_a_pydantic_model(client):
+    class Answer(pydantic.BaseModel):
+        unit: Literal["C", "F"]
+        sure: bool
+
+    reply = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Answer, seed=1)
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+
+
+@pytest.mark.parametrize(
+    ("asked", "pattern"), [({"regex": "[0-9]{3}-狐"}, "[0-9]{3}-狐"), ({"choice": ["a.b", "no"]}, r"a\.b|no")]
+)
+def test_a_regex_or_a_choice(client, asked, pattern):
+    assert re.fullmatch(pattern, chat(client, extra_body={"structured_outputs": asked}).choices[0].message.content)
+
+
+def test_a_crowd_of_constrained_requests_all_validate(server, client):
+    def ask(seed):
+        form = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
+        return json.loads(chat(client, seed=seed, response_format=form).choices[0].message.content)
+
+    with ThreadPoolExecutor(200) as pool:
+        answers = list(pool.map(ask, range(200)))
+    for answer in answers:
+        jsonschema.validate(answer, SCHEMA)
+    assert len({answer["days"] for answer in answers}) > 1
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "wrong"}, {"$ref": "#/nowhere"}, {"enum": [str(i) * 9 for i in range(10**5)]}]
+)
+def test_a_bad_or_enormous_schema_is_refused(client, schema):
+    with pytest.raises(openai.BadRequestError):
+        chat(client, extra_body={"structured_outputs": {"json": schema}})
+
+
+def test_a_tool_round_trip_whole_and_streamed(server, client):
+    options = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tide"}}}
+    message = chat(client, **options).choices[0].message
+    (call,) = message.tool_calls
+    assert call.function.name == "tide"
+    jsonschema.validate(arguments := json.loads(call.function.arguments), SCHEMA)
+    deltas = [
+        each for chunk in chat(client, stream=True, **options) for each in chunk.choices[0].delta.tool_calls or []
+    ]
+    assert len(deltas) > 2
+    assert "".join(each.function.arguments or "" for each in deltas) == call.function.arguments
+
+    messages = [*HELLO, message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "high"}]
+    tokens = server.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
+    assert chat(client, messages, tools=TOOLS, max_tokens=2).usage.prompt_tokens == len(tokens)
+    prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert f"<tool_call>{json.dumps(arguments, ensure_ascii=False)} tool: high" in prompt
+
+
+def test_a_required_call(client):
+    choice = chat(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False).choices[0]
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("tool_calls", 1)
+
+
+def test_tokenize_matches_transformers(server, model):
+    tokens = server.http.post("/tokenize", json={"prompt": "the lazy 狐"}).json()["tokens"]
+    assert tokens == AutoTokenizer.from_pretrained(model).encode("the lazy 狐")
+    assert "/v1/chat/completions" in server.http.get("/openapi.json").json()["paths"]
+
+
+def test_the_terminal_client(model, stages):
+    overrides = json.dumps({"temperature": 0, "max_new_tokens": 6})
+    with router(model, stages[3:], "--served-model-name", "tiny", "--override-generation-config", overrides) as server:
+        expected = server.ready().http.post("/v1/chat/completions", json={"messages": HELLO}).json()
+        command = [sys.executable, "-m", "stagewise", "chat", "--url", server.url]
+        printed = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True).stdout
+    assert expected["usage"]["completion_tokens"] == 6
+    assert printed == re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", expected["choices"][0]["message"]["content"]) + "\n"
