@@ -168,3 +168,23 @@ def test_the_terminal_client(model, stages):
         printed = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True).stdout
     assert expected["usage"]["completion_tokens"] == 6
     assert printed == re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", expected["choices"][0]["message"]["content"]) + "\n"
+
+
+def test_eight_choices_sum_their_usage(client):
+    reply = chat(client, n=8, max_tokens=3, extra_body={"ignore_eos": True})
+    assert [(choice.index, choice.finish_reason) for choice in reply.choices] == [(i, "length") for i in range(8)]
+    assert reply.usage.completion_tokens == 24
+
+
+def test_messages_as_clients_send_them(server):
+    parts = [{"type": "text", "text": "the"}, {"type": "text", "text": "dog"}]
+    call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+    messages = [
+        *({"role": role, "content": parts} for role in ("developer", "user", "assistant")),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": parts},
+    ]
+    tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == (
+        "system: the\ndog user: the\ndog assistant: the\ndog assistant: <tool_call>{} tool: the\ndog assistant: "
+    )

@@ -1,5 +1,6 @@
 """Real processes are killed and frozen under open streams, which must end with the text of an undisturbed run."""
 
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -294,3 +295,20 @@ def test_a_slow_spare_gives_way_to_the_stage_that_comes_back_whole(undisturbed, 
             last.process.send_signal(signal.SIGCONT)
             assert (streams.results(), last.output.count("Loaded layers")) == (expected, 1)
         released.set()
+
+
+def test_constrained_streams_outlive_preemption_and_a_dead_stage(cluster, model, stages):
+    pattern = "([a-z]{3}[0-9] ){20}"
+    constrained = {"structured_outputs": {"regex": pattern}, "ignore_eos": False, "max_tokens": 110}
+    with router(model, stages[:1], *FLAGS) as server:
+        expected = Streams(server.ready(), **constrained).results()
+    assert all(re.fullmatch(pattern, text) for text, _ in expected)
+    server = cluster.start(model, "--kv-cache-tokens", 256)
+    streams = Streams(server, **constrained)
+    wait_for(lambda: server.status()["preemptions"])
+    cluster.stages[2].process.kill()
+    cluster.assert_named(2)
+    assert streams.unfinished()
+    cluster.restart(2)
+    assert streams.results() == expected
+    cluster.assert_whole()
