@@ -6,7 +6,7 @@ GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
 
-.PHONY: install serve test simulate lint proto proto-check bench chaos gpu-check
+.PHONY: install serve test simulate lint proto proto-check bench chaos clients gpu-check
 
 install: $(INSTALLED)
 
@@ -37,6 +37,10 @@ bench: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	$(BIN)/python benchmarks/chaos.py $(ARGS)
+
+clients: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[clients]'
+	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
 
 # Installs nothing, so that it runs offline in any environment that has the dependencies.
 gpu-check:
