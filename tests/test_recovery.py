@@ -312,3 +312,16 @@ def test_constrained_streams_outlive_preemption_and_a_dead_stage(cluster, model,
     cluster.restart(2)
     assert streams.results() == expected
     cluster.assert_whole()
+
+
+def test_a_hit_that_dies_with_its_stage_is_not_reported(cluster, model, reference):
+    server, prompt = cluster.start(model), random_prompt(70)
+    server.complete(prompt)
+    cluster.stages[1].process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(server.complete, prompt)
+        wait_for(lambda: server.status()["requests"]["running"])
+        cluster.stages[1].process.kill()
+        cluster.restart(1)
+        reference.check(prompt, asked.result())
+    assert cached_tokens(asked.result()) == 0

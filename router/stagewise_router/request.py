@@ -60,7 +60,7 @@ class Request:
         self.guide = guide
         self.adjuster = Adjuster(sampling, self.prompt_tokens) if sampling.adjusts_logits else None
         self.scores: list[Score] = []  # Of the prompt from its second token on, if they were asked for.
-        self.cached_tokens: int | None = None  # Of the prompt, at its first admission.
+        self.cached_tokens: int | None = None  # Of the prompt, on the way to the first token.
         self.finish_reason: FinishReason | None = None
 
         # The rest belongs to the scheduler.

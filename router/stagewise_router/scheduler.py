@@ -209,6 +209,8 @@ class Scheduler:
     def _start_running(self, request: Request, uncached: Sequence[bytes]) -> None:
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
+        elif len(request.tokens) == request.prompt_tokens:  # A hit that was lost before the first token saved nothing.
+            request.cached_tokens = min(request.cached_tokens, request.computed)
         for page_hash in uncached:
             self._computing.setdefault(page_hash, request)
         bisect.insort(self.running, request)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
@@ -19,7 +19,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 def _load(source: pb.ModelSource) -> Any:
     if files.local(source, tiktoken_vocabulary.FILE):
         return tiktoken_vocabulary.load(Path(source.name), files.read_json(source, "tokenizer_config.json") or {})
-    return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
+    except Exception:  # It may have stumbled on config.json, which is for the stages to judge.
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, config=PreTrainedConfig())
 
 
 def _byte_alphabet() -> dict[str, int]:
