@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/stage.proto
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/*.proto
 
 .PHONY: install serve test simulate lint proto proto-check bench chaos clients gpu-check
 

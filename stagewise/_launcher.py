@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from stagewise import _logs
 from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError
 
@@ -128,7 +129,8 @@ class LocalStages:
 @contextmanager
 def launch(devices: Sequence[str], cores: int, token: str | None) -> Iterator[LocalStages]:
     shares = zip(devices, share_cores(cores, len(devices)), strict=True)
-    stages = LocalStages([["--device", device, "--threads", str(threads)] for device, threads in shares], token)
+    logs = ["--log-format", "json"] * _logs.is_json()
+    stages = LocalStages([["--device", device, "--threads", str(threads), *logs] for device, threads in shares], token)
     try:
         for rank in range(len(devices)):
             stages.processes.append(stages.start(rank, Address("127.0.0.1", 0)))

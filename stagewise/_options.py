@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import logging
 import re
 from collections.abc import Callable, Collection
 from enum import StrEnum
@@ -11,8 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
+from stagewise import _logs
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError, listing
+from stagewise_router.events import REQUEST_LOG
 from stagewise_router.placement import parse_split
 from stagewise_router.settings import DEFAULT_RANGES, RouterSettings, sampling_defaults
 
@@ -22,6 +25,7 @@ CacheDtype = StrEnum("CacheDtype", "auto fp8")
 ExpertLayout = StrEnum("ExpertLayout", "halves interleaved")
 Backend = StrEnum("Backend", "flash_attn triton cpu torch")
 LoadFormat = StrEnum("LoadFormat", "auto dummy")
+LogFormat = StrEnum("LogFormat", "text json")
 GenerationConfig = StrEnum("GenerationConfig", "auto vllm")
 ReasoningParser = StrEnum("ReasoningParser", "none deepseek_r1 deepseek_v3 qwen3 openai_gptoss kimi_k3")
 ToolParser = StrEnum(
@@ -38,6 +42,22 @@ _Command = Callable[..., None]
 Token = Annotated[str | None, option("token", "The cluster's secret. Prefer the variable: others can see flags.")]
 BackendFlag = Annotated[
     Backend | None, option("attention-backend", "For every layer. Default: the best for each.", case_sensitive=False)
+]
+Url = Annotated[str, option("url", "The router.")]
+ApiKey = Annotated[str | None, option("api-key", "If the router needs one.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def _use_log_format(context: typer.Context, name: str) -> str:
+    """The context holds notices that have waited to be logged in the right format."""
+    _logs.configure(as_json=name == LogFormat.json)
+    for notice in context.obj or ():
+        logging.getLogger(__name__).warning("%s", notice)
+    return name
+
+
+LogFormatFlag = Annotated[
+    LogFormat, option("log-format", "Of log lines.", callback=_use_log_format, is_eager=True, case_sensitive=False)
 ]
 
 
@@ -62,6 +82,7 @@ def _settings(
     model: Annotated[str, typer.Argument(envvar="STAGEWISE_MODEL", help="A Hugging Face name or a folder.")],
     host: Annotated[str, option("host", "Where the API listens.")] = RouterSettings.host,
     port: Annotated[int, option("port", "The API's port.", min=0, max=65535)] = RouterSettings.port,
+    grpc_port: Annotated[int | None, option("grpc-port", "Also serve gRPC, on this port.", min=0, max=65535)] = None,
     split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by speed.")] = None,
     dtype: Annotated[Dtype, option("dtype", "Of cache and wire. auto is the checkpoint's.")] = Dtype.auto,
     quantization: Annotated[
@@ -117,11 +138,15 @@ def _settings(
     drain_timeout: Annotated[
         float, option("drain-timeout", "Seconds that open requests get after SIGTERM.", min=0, max=1e6)
     ] = RouterSettings.drain_timeout,
+    log_format: LogFormatFlag = LogFormat.text,
+    disable_log_requests: Annotated[bool, option("disable-log-requests", "Log only requests that fail.")] = False,
 ) -> RouterSettings:
+    logging.getLogger(REQUEST_LOG).setLevel(logging.WARNING if disable_log_requests else logging.INFO)
     return RouterSettings(
         model=model,
         host=host,
         port=port,
+        grpc_port=grpc_port,
         split=parse_split(split) if split else None,
         dtype=dtype.value,
         quantization=quantization,
@@ -186,5 +211,7 @@ def _taking(parameter: str, build: Callable[..., object], only: Collection[str] 
 
 _SIZES = "split dtype quantization kv_cache_dtype expert_layout max_model_len kv_cache_tokens max_num_seqs"
 with_router_settings = _taking("settings", _settings)
-with_sizing_settings = _taking("settings", _settings, ["model", *_SIZES.split(), "gpu_memory_utilization"])
+with_sizing_settings = _taking(
+    "settings", _settings, ["model", *_SIZES.split(), "gpu_memory_utilization", "log_format"]
+)
 with_credentials = _taking("credentials", _credentials)

@@ -6,7 +6,8 @@ from typing import Final
 
 from stagewise_proto.errors import StagewiseError
 
-_PARALLEL: Final = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"}
+_PARALLEL: Final = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size"}
+_ALIASES: Final = _PARALLEL | {"-q": "--quantization", "--no-enable-log-requests": "--disable-log-requests"}
 # Flags that mean nothing here: whether each takes a value, and why.
 _IGNORED: Final = {
     "--distributed-executor-backend": (True, "stages talk over gRPC"),
@@ -17,8 +18,7 @@ _IGNORED: Final = {
     "--enable-reasoning": (False, "it is always on"),
     "--enable-prompt-tokens-details": (False, "they are always reported"),
     "--async-scheduling": (False, "steps always overlap"),
-    "--disable-log-requests": (False, "requests are never logged"),
-    "--no-enable-log-requests": (False, "requests are never logged"),
+    "--enable-log-requests": (False, "it is on by default"),
     "--disable-log-stats": (False, "statistics are only in /metrics"),
     "--disable-custom-all-reduce": (False, "there is no all-reduce"),
     "--enable-expert-parallel": (False, "a layer's experts stay on one stage"),
@@ -47,7 +47,7 @@ def translate(arguments: Sequence[str], notice: Callable[[str], None]) -> list[s
     ours, degrees, rest = [arguments[0]], dict[str, int](), list(arguments[1:])
     while rest:
         flag, joined, value = (argument := rest.pop(0)).partition("=")
-        flag = _PARALLEL.get(flag, flag.replace("_", "-"))
+        flag = _ALIASES.get(flag, flag.replace("_", "-"))
         takes_value, why = _IGNORED.get(flag, (flag in (*_VALUES, *_PARALLEL.values(), "--model"), ""))
         if not (takes_value or why):
             ours.append(f"{flag}{joined}{value}" if re.match(r"--[a-z]", flag) else argument)

@@ -11,10 +11,19 @@ from typing import Annotated
 
 import typer
 
-from stagewise import _launcher, _vllm
-from stagewise._options import BackendFlag, Token, option, with_credentials, with_router_settings, with_sizing_settings
+from stagewise import _launcher, _logs, _tools, _vllm
+from stagewise._options import (
+    BackendFlag,
+    LogFormat,
+    LogFormatFlag,
+    Token,
+    option,
+    with_credentials,
+    with_router_settings,
+    with_sizing_settings,
+)
 from stagewise_proto import VERSION, files
-from stagewise_proto.channels import Address
+from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -24,6 +33,8 @@ from stagewise_router.settings import RouterSettings
 __all__ = ["main"]
 
 _app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_app.add_typer(_tools.app)
+_log = logging.getLogger(__name__)
 _Device = Annotated[str, option("device", "auto, cpu, cuda or cuda:N.")]
 _Threads = Annotated[int | None, option("threads", "CPU threads in all. Default: one per core.", min=1, max=1024)]
 
@@ -71,12 +82,14 @@ def _router(
     ] = None,
 ) -> None:
     """Run the router over stages that run elsewhere."""
-    settings, addresses = replace(settings, credentials=credentials), _addresses(stage)
+    settings, addresses = replace(settings, credentials=credentials), parse_addresses(stage)
     if not addresses:
         raise StagewiseError("--stage is empty. Give each stage's HOST:PORT.")
     _check_stage_count(settings, len(addresses))
     listener = _listen(settings)
-    _route(settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses, _addresses(spare or [])))
+    _route(
+        settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses, parse_addresses(spare or []))
+    )
 
 
 @_app.command("plan")
@@ -92,23 +105,6 @@ def _plan(
     _plan.show(settings, sizes)
 
 
-@_app.command("chat")
-def _chat(
-    url: Annotated[str, option("url", "The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, option("api-key", "If the server needs one.")] = None,
-    system_prompt: Annotated[str | None, option("system-prompt", "Begins the conversation.")] = None,
-    quick: Annotated[str | None, typer.Option("--quick", "-q", help="Send this one message, and leave.")] = None,
-) -> None:
-    """Talk to a running server."""
-    from stagewise._chat import Chat
-
-    chat = Chat(url, api_key, system_prompt)
-    if quick:
-        chat.say(quick)
-    else:
-        chat.converse()
-
-
 @_app.command("stage")
 @with_credentials
 def _stage(
@@ -122,6 +118,10 @@ def _stage(
     ] = None,
     attention_backend: BackendFlag = None,
     insecure: Annotated[bool, option("insecure", "Listen beyond loopback with no token.")] = False,
+    metrics_port: Annotated[
+        int | None, option("metrics-port", "Serve Prometheus metrics, on the host of --listen.", min=0, max=65535)
+    ] = None,
+    log_format: LogFormatFlag = LogFormat.text,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Run one stage server. A router tells it which model and layers to load."""
@@ -143,7 +143,14 @@ def _stage(
 
     try:
         settings = StageSettings(
-            address, device, threads or _launcher.usable_cores(), pinned, advertised, attention_backend, credentials
+            address,
+            device,
+            threads or _launcher.usable_cores(),
+            pinned,
+            advertised,
+            attention_backend,
+            credentials,
+            metrics_port,
         )
         running, address = server.start(settings)
     except StagewiseError as error:
@@ -151,7 +158,10 @@ def _stage(
             raise
         print(error, flush=True)
         raise typer.Exit(1) from error
-    print(f"{_launcher.READY}{address}", flush=True)
+    if supervised:
+        print(f"{_launcher.READY}{address}", flush=True)
+    else:
+        _log.info("%s%s", _launcher.READY, address)
     running.wait_for_termination()
 
 
@@ -159,10 +169,6 @@ def _exit_with_parent() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(0)
-
-
-def _addresses(entries: list[str]) -> list[Address]:
-    return [Address.parse(text) for entry in entries for text in entry.split(",") if text.strip()]
 
 
 def _check_stage_count(settings: RouterSettings, stages: int | None) -> None:
@@ -199,10 +205,12 @@ def _route(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    for package in "stagewise_router", "stagewise_stage":
-        logging.getLogger(package).setLevel(logging.INFO)
+    _logs.configure(as_json=False)
+    notices: list[str] = []
     try:
-        _app(_vllm.translate(sys.argv[1:], logging.getLogger(__name__).warning), prog_name="stagewise")
+        _app(_vllm.translate(sys.argv[1:], notices.append), prog_name="stagewise", obj=notices)
     except StagewiseError as error:
-        sys.exit(f"Error: {error}")
+        if not _logs.is_json():
+            sys.exit(f"Error: {error}")
+        _log.critical("%s", error)
+        sys.exit(1)

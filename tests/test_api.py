@@ -249,8 +249,12 @@ def test_a_crowd_queues_and_every_request_ends(server):
 
 
 def test_metrics_count_what_was_served(server):
-    names = "prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"
-    before = [metric(server, f"stagewise_{name}") for name in names]
+    def counts():
+        names = "prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"
+        return [metric(server, f"vllm:{x}", model_name="tiny") for x in (*names, "inter_token_latency_seconds_count")]
+
+    before = counts()
     server.complete(random_prompt(21), 7)
-    assert [metric(server, f"stagewise_{name}") - old for name, old in zip(names, before, strict=True)] == [21, 7, 1]
-    assert metric(server, "stagewise_stage_seconds_total", stage="1", phase="compute") > 0
+    assert [new - old for new, old in zip(counts(), before, strict=True)] == [21, 7, 1, 6]
+    address = server.status()["stages"][1]["address"]
+    assert metric(server, "stagewise_ring_seconds_total", rank="1", address=address, phase="compute") > 0

@@ -2,6 +2,7 @@
 
 import ipaddress
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stagewise_proto.errors import StagewiseError
@@ -67,3 +68,7 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_addresses(entries: Iterable[str]) -> list[Address]:
+    return [Address.parse(text) for entry in entries for text in entry.split(",") if text.strip()]

@@ -1,6 +1,7 @@
 """Carries out a plan: loads the stages and sizes their caches. A stage keeps whatever it already has right."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,7 +37,19 @@ class Pipeline:
 
     def is_on(self, stages: Sequence[Stage], plan: Plan) -> bool:
         """Whether these stages still hold this very pipeline."""
-        return plan.split == self.plan.split and self.load_ids == tuple(stage.info.loaded.load_id for stage in stages)
+        return plan.split == self.plan.split and self.load_ids == _load_ids(stages)
+
+    def cache_bytes(self, rank: int) -> Counter[int]:
+        """Of each group that this rank has layers of."""
+        sizes, layers = Counter[int](), self.plan.model.layers
+        for layer in map(layers.__getitem__, self.plan.split[rank]):
+            page = layer.cache_bytes_per_token * self.cache.page_size + layer.state_bytes
+            sizes[layer.group] += page * self.cache.pools[layer.group]
+        return sizes
+
+
+def _load_ids(stages: Sequence[Stage]) -> tuple[str, ...]:
+    return tuple(stage.info.loaded.load_id for stage in stages)
 
 
 async def assemble(
@@ -47,7 +60,7 @@ async def assemble(
     await together(_load(settings, plan, stage, part) for stage, part in zip(stages, plan.split, strict=True))
     # Free memory varies from moment to moment, and a new size would cost the prefix cache.
     size = previous.cache if previous and previous.is_on(stages, plan) else _size_cache(settings, stages, plan)
-    load_ids = tuple(stage.info.loaded.load_id for stage in stages)
+    load_ids = _load_ids(stages)
     replies = await together(
         stage.reply(
             stage.stub.Allocate(

@@ -27,13 +27,14 @@ class Cache:
         ]
         self._hasher = hasher
 
-    def match(self, request: Request) -> Match:
+    def match(self, request: Request, groups: Sequence[int] = ()) -> Match:
+        """By default, of all groups."""
         self._hasher.extend(request)
-        limit = request.reusable // self.page_size
-        hits = [group.longest_hit(request.hashes, limit) for group in self.groups]
+        asked, limit = [self.groups[index] for index in groups] or self.groups, request.reusable // self.page_size
+        hits = [group.longest_hit(request.hashes, limit) for group in asked]
         branch = max(hits)
         while min(hits) < max(hits):  # A group that can resume at one place may not be able to at an earlier one.
-            hits = [group.longest_hit(request.hashes, min(hits)) for group in self.groups]
+            hits = [group.longest_hit(request.hashes, min(hits)) for group in asked]
         return Match(hits[0], branch)
 
     def still_blocks(self, request: Request) -> bool:

@@ -1,7 +1,6 @@
 """The thin driver between the API, the scheduler and the ring. Everything here runs on one event loop."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,6 @@ from stagewise_router.scheduler import Scheduler
 from stagewise_router.settings import RouterSettings
 from stagewise_router.streams import GenerationFailed, Overloaded, TokenStream, Unavailable
 
-_log = logging.getLogger(__name__)
 _TICK_SECONDS = 1  # A quiet stream hears from us about this often.
 
 
@@ -37,10 +35,9 @@ class Engine:
         self.refusal: str | None = None  # Why new requests may not even wait.
         self.closing = False
         self.recoveries = 0
-        self._settings, self._ring, self._metrics = settings, ring, metrics
+        self.ring, self._settings, self._metrics = ring, settings, metrics
         self._streams: dict[Request, TokenStream] = {}
         self._deadline: asyncio.TimerHandle | None = None
-        metrics.watch(self.scheduler, lambda: not self.fault and not self.closing)
 
     async def keep_streams_alive(self) -> NoReturn:
         while True:
@@ -52,7 +49,6 @@ class Engine:
         """Requests wait, up to the recovery timeout."""
         self.fault, timeout = fault, self._settings.recovery_timeout
         if guilty := self.scheduler.interrupt(failed_step):
-            _log.error("A request of %d tokens breaks the ring by itself, and is ended.", len(guilty.tokens))
             self._fail(guilty, GenerationFailed(f"This request breaks the ring even when it runs alone: {fault}."))
         reason = f"The ring has not recovered in {timeout:g} s: {fault}. Bring that stage back, and try again."
         self._deadline = asyncio.get_running_loop().call_later(timeout - seconds_ago, self._refuse, reason)
@@ -61,7 +57,7 @@ class Engine:
         if self._deadline:
             self._deadline.cancel()
         kept = pipeline.fingerprints == self.pipeline.fingerprints and pipeline.plan.limits == self.pipeline.plan.limits
-        self.pipeline, self._ring, self.fault = pipeline, ring, None
+        self.pipeline, self.ring, self.fault = pipeline, ring, None
         self.refusal = self.refusal if self.closing else None
         self.recoveries += 1
         self._metrics.recoveries.inc()
@@ -87,16 +83,16 @@ class Engine:
             raise Unavailable(self.refusal)
         limit, scheduler = self._settings.max_queued_requests, self.scheduler
         if scheduler.waiting >= limit:
-            self._metrics.requests.labels("refused").inc()
+            self._metrics.outcomes["refused"] += 1
             raise Overloaded(f"{limit} requests are waiting already. Try again shortly.")
 
     @contextmanager
-    def generate(self, requests: Sequence[Request]) -> Iterator[TokenStream]:
+    def generate(self, requests: Sequence[Request], request_id: str) -> Iterator[TokenStream]:
         """Leaving the block cancels whatever is left of them."""
         self.check_room()
         if not all(map(self._fit, requests)):
             raise self._too_long()
-        stream = TokenStream()
+        stream = TokenStream(request_id)
         for request in requests:
             self._streams[request] = stream
             self.scheduler.add(request)
@@ -107,6 +103,7 @@ class Engine:
             for request in requests:
                 self._end(request, request.finish_reason or "cancelled")
             self._feed_ring()
+            stream.log(requests)
 
     def finish(self, request: Request, outcome: str) -> None:
         """Its text has ended, perhaps before its tokens."""
@@ -115,13 +112,14 @@ class Engine:
 
     def on_result(self, result: pb.Result) -> None:
         if self.scheduler.expects(result.epoch, result.number):
+            returned = time.perf_counter()
             if result.scored_ranks:
                 wire.record_scores(result, self.scheduler.in_flight[0])
             sampled = wire.Sampled(result)
             advanced = self.scheduler.complete(sampled.token_ids)
             self._feed_ring()
             # The ring's writer is now due to run. Clients are served after it, while the stages compute.
-            asyncio.get_running_loop().call_soon(self._deliver, result, sampled, advanced)
+            asyncio.get_running_loop().call_soon(self._deliver, self.ring, result, returned, sampled, advanced)
 
     def _fit(self, request: Request) -> bool:
         """A ring of fewer hosts may have a smaller cache."""
@@ -142,12 +140,14 @@ class Engine:
     def _feed_ring(self) -> None:
         preemptions = self.scheduler.preemptions
         while step := self.scheduler.schedule():
-            self._ring.send(wire.encode(step, self.scheduler.cache.groups))
-        self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+            self.ring.send(wire.encode(step, self.scheduler.cache.groups), step.tokens, step.tokens - step.decodes)
+        if self.scheduler.preemptions > preemptions:
+            self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
 
-    def _deliver(self, result: pb.Result, sampled: wire.Sampled, advanced: list[tuple[int, Request]]) -> None:
-        self._metrics.record_step(result.timings)
-        self._metrics.generation_tokens.inc(len(advanced))
+    def _deliver(
+        self, ring: Ring, result: pb.Result, now: float, sampled: wire.Sampled, advanced: list[tuple[int, Request]]
+    ) -> None:
+        self._metrics.record_trip(ring.trace(result, now), ring.addresses, len(advanced))
         for row, request in advanced:
             if stream := self._streams.get(request):
                 token = sampled.token(row, request)
@@ -158,11 +158,20 @@ class Engine:
                 if request.guide and request.guide.error:
                     self._fail(request, GenerationFailed(f"The output format is too complex: {request.guide.error}"))
                     continue
-                if len(request.tokens) == request.prompt_tokens + 1:
-                    self._metrics.first_token.observe(time.monotonic() - stream.started)
-                    self._metrics.prompt_tokens.inc(request.prompt_tokens)
-                    self._metrics.cached_tokens.inc(request.cached_tokens or 0)
+                self._time(request, stream, now)
                 stream.put(request, token)
+
+    def _time(self, request: Request, stream: TokenStream, now: float) -> None:
+        metrics, last = self._metrics, stream.last_token_at.get(request)
+        stream.last_token_at[request] = now
+        if last is None:
+            stream.first_token_at = stream.first_token_at or now
+            metrics.first_token.observe(now - stream.started)
+            metrics.prompt_tokens.inc(request.prompt_tokens)
+            metrics.cache_queries.inc(request.prompt_tokens)
+            metrics.cache_hits.inc(request.cached_tokens or 0)
+        elif now > last:
+            metrics.token_gap.observe(now - last)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._streams[request].fail(error)
@@ -170,6 +179,9 @@ class Engine:
         self._feed_ring()
 
     def _end(self, request: Request, outcome: str) -> None:
-        if self._streams.pop(request, None):
+        if stream := self._streams.pop(request, None):
             self.scheduler.cancel(request)
-            self._metrics.requests.labels(outcome).inc()
+            stream.outcomes.add(outcome)
+            self._metrics.outcomes[outcome] += 1
+            if outcome in ("stop", "length"):
+                self._metrics.whole_request.observe(time.perf_counter() - stream.started)

@@ -2,6 +2,8 @@
 
 import asyncio
 import secrets
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import grpc
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.stages import Stage, StageFault
+from stagewise_router.trips import Departure, Timeline, Trip, trace
 
 _VERDICT_SECONDS = 0.1
 
@@ -16,7 +19,9 @@ _VERDICT_SECONDS = 0.1
 class Ring:
     def __init__(self, stages: Sequence[Stage], timeout: float) -> None:
         self.epoch = secrets.randbits(62) + 1  # Random, so that no two routers share one.
-        self.results = 0
+        self.results, self.timeline = 0, Timeline()
+        self.addresses = [str(stage.address) for stage in stages]
+        self._departures = deque[Departure]()
         self._stages, self._timeout = stages, timeout
         self._calls: dict[Stage, Any] = {}
         self._outbox: asyncio.Queue[pb.Step] = asyncio.Queue()
@@ -40,8 +45,15 @@ class Ring:
         for call in self._calls.values():
             call.cancel()
 
-    def send(self, step: pb.Step) -> None:
+    def send(self, step: pb.Step, tokens: int, prompt_tokens: int) -> None:
+        self._departures.append(Departure(time.perf_counter(), step.ByteSize(), tokens, prompt_tokens))
         self._outbox.put_nowait(step)
+
+    def trace(self, result: pb.Result, returned: float) -> Trip:
+        """Call it for every result, in order."""
+        trip = trace(result, self._departures.popleft(), (stage.clock for stage in self._stages), returned)
+        self.timeline.trips.append(trip)
+        return trip
 
     async def run(self, on_result: Callable[[pb.Result], None]) -> StageFault:
         """Carry steps and results until something breaks."""

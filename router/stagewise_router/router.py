@@ -12,6 +12,7 @@ from stagewise_proto.groups import kind_name
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.cluster import Cluster
 from stagewise_router.engine import Engine
+from stagewise_router.events import Events
 from stagewise_router.metrics import Metrics
 from stagewise_router.ring import Ring
 from stagewise_router.served import ServedText
@@ -35,11 +36,12 @@ class Router:
         stages: Sequence[Address],
         spares: Sequence[Address],
     ) -> None:
-        self.settings, self.metrics = settings, Metrics()
+        self.settings, self.metrics, self._events = settings, Metrics(settings.model_name, self._state), Events()
         self._text_folder, self._cluster = text_folder, Cluster(settings, source, stages, spares)
         self._serving: Serving | None = None
 
     async def start(self) -> Ring:
+        # First, so that a broken tokenizer is heard of before any weights are fetched.
         text = await asyncio.to_thread(ServedText, self.settings, self._text_folder)
         pipeline, ring = await self._cluster.start()
         self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
@@ -58,6 +60,7 @@ class Router:
         if self._serving:
             self._serving.engine.stop()
         await self._cluster.close()
+        self._events.close()
 
     def serving(self) -> Serving:
         """Raises Unavailable until start-up is over."""
@@ -77,7 +80,12 @@ class Router:
         return "; ".join(f"{stage} {stage.activity}" for stage in self._cluster.stages)
 
     def status(self) -> dict[str, Any]:
-        status = {
+        ring = self._serving.engine.ring if self._serving else None
+        pace = ring and ring.timeline.summary([f"stage {rank} ({each})" for rank, each in enumerate(ring.addresses)])
+        return self._state() | {"traffic": self.metrics.traffic(), "pace": pace, "events": list(self._events.latest)}
+
+    def _state(self) -> dict[str, Any]:
+        status: dict[str, Any] = {
             "state": "starting",
             "version": VERSION,
             "model": self.settings.model_name,
@@ -89,6 +97,11 @@ class Router:
         engine = self._serving.engine
         pipeline, scheduler = engine.pipeline, engine.scheduler
         broken = "failed" if engine.refusal else "recovering"
+        held = [1 - group.pool.available / group.pool.size for group in scheduler.cache.groups]
+        for rank, stage in enumerate(status["stages"] if not engine.fault else ()):
+            sizes = pipeline.cache_bytes(rank)
+            used = round(sum(size * held[group] for group, size in sizes.items()))
+            stage["cache"] = {"groups": sorted(sizes), "bytes": sizes.total(), "held_bytes": used}
         return status | {
             "state": "draining" if engine.closing else broken if engine.fault else "serving",
             "error": engine.fault,

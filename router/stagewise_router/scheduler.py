@@ -28,7 +28,8 @@ class Step:
     epoch: int
     number: int
     chunks: list[Chunk]  # Decodes first.
-    has_decodes: bool
+    tokens: int
+    decodes: int  # Of those tokens.
 
 
 class Scheduler:
@@ -109,7 +110,7 @@ class Scheduler:
         chunks = decodes + self._prefills(candidates, self._limits.tokens - len(decodes))
         if not chunks:
             return None
-        self.in_flight.append(Step(self.epoch, self._steps, chunks, bool(decodes)))
+        self.in_flight.append(Step(self.epoch, self._steps, chunks, sum(x.end - x.start for x in chunks), len(decodes)))
         self._steps += 1
         return self.in_flight[-1]
 
@@ -180,7 +181,7 @@ class Scheduler:
 
     def _decodes(self, candidates: list[Request]) -> list[Chunk]:
         """Spread decodes evenly over the lanes. More steps than lanes would only read the weights more often."""
-        if sum(step.has_decodes for step in self.in_flight) >= self._limits.lanes:
+        if sum(bool(step.decodes) for step in self.in_flight) >= self._limits.lanes:
             return []
         decoding = [request for request in candidates if request.decoding]
         ready = [request for request in decoding if not request.in_flight]

@@ -15,6 +15,7 @@ from stagewise_proto import files
 from stagewise_proto.channels import Address, favour_latency
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.api import rpc
 from stagewise_router.api.app import create_app
 from stagewise_router.router import Router
 from stagewise_router.settings import RouterSettings
@@ -68,7 +69,10 @@ async def _serve(router: Router, stages: Stages, listener: socket.socket) -> Non
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
-    server = _HttpServer(config)
+    server, rpc_server = _HttpServer(config), None
+    if settings.grpc_port is not None:
+        rpc_server, rpc_address = await rpc.start(router, settings.grpc_port)
+        _log.info("gRPC at %s", rpc_address)
     http = asyncio.create_task(server.serve([listener]))
     work = asyncio.create_task(_work(router, stages, url))
     terminated, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -84,6 +88,8 @@ async def _serve(router: Router, stages: Stages, listener: socket.socket) -> Non
         await router.close()
         server.should_exit = True
         await http
+        if rpc_server:
+            await rpc_server.stop(1)
 
 
 async def _drain(router: Router, terminated: asyncio.Event) -> None:

@@ -35,6 +35,7 @@ class RouterSettings:
     model: str
     host: str = "127.0.0.1"
     port: int = 8000
+    grpc_port: int | None = None
     split: tuple[range, ...] | None = None
     dtype: str = "auto"
     quantization: str | None = None

@@ -15,6 +15,7 @@ from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError, gib
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.settings import RouterSettings
+from stagewise_router.trips import RemoteClock
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -38,6 +39,7 @@ class Stage:
         self.refusal: str | None = None  # A fault that waiting will not mend.
         self.info, self.progress, self.speed = pb.StageInfo(), pb.Progress(), 0.0
         self.stub: Any = None
+        self.clock = RemoteClock()
         self._credentials, self._timeout = settings.credentials, settings.stage_timeout
         self._down = asyncio.Event()
         self._said = "", 0.0
@@ -122,6 +124,8 @@ class Stage:
             "device": self.info.device.name,
             "device_description": self.info.device.description,
             "bytes_per_second": round(self.speed) or None,
+            "memory_bytes": self.info.device.total_bytes or None,
+            "round_trip_seconds": None if self.fault else self.clock.round_trip,
             "layers": [loaded.layers.start, loaded.layers.end] if loaded.HasField("layers") else None,
             "backends": dict(sorted(loaded.backends.items())),
             "kernels": loaded.kernels,
@@ -137,15 +141,17 @@ class Stage:
         if info.protocol_revision != PROTOCOL_REVISION:
             raise StagewiseError(f"It runs Stagewise {info.version}. Install {VERSION} on every host.")
         self.speed = self.speed if info.stage_id == self.info.stage_id else 0.0
-        self.info, call = info, self.stub.Watch()
+        self.info, self.clock, call = info, RemoteClock(), self.stub.Watch()
         stall_limit = patience if info.device.accelerator else 0.7 * self._timeout
         reading = asyncio.ensure_future(call.read())
         try:
             while True:
+                asked = time.perf_counter()
                 with contextlib.suppress(asyncio.InvalidStateError):  # The read says why.
                     await call.write(pb.Beat(router_id=self.router_id, lease_seconds=self._timeout))
                 if not (pulse := await asyncio.wait_for(reading, patience)):
                     raise TimeoutError
+                self.clock.observe(asked, pulse.clock, time.perf_counter())
                 stuck = pulse.stalled_seconds > stall_limit
                 if stuck != bool(self.fault):
                     self._set_fault("is stuck in a step. Restart it" if stuck else None)

@@ -40,6 +40,8 @@ class Activity:
 
     def _signs_of_life(self) -> tuple[float, ...] | None:
         own = 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        if not self._signs or self._signs[:2] != (self._ended, own):  # Listing processes takes milliseconds.
+            return self._ended, own
         try:
             return self._ended, own, *(child.cpu_times().user for child in psutil.Process().children())
         except psutil.Error:  # One has just ended.

@@ -10,6 +10,7 @@ from stagewise_kernels.layout import AttentionShape, LayerCache, PagedLayout, Re
 from stagewise_kernels.recurrent import Recur, Recurrence
 from stagewise_kernels.selection import Kernels
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.groups import kind_name
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.models.base import LayerShape
 
@@ -78,9 +79,17 @@ class CacheTensors:
     ) -> None:
         self.paged: dict[int, LayerCache] = {}
         self.states: dict[int, StateCache] = {}
+        described = [
+            pb.Pool(group=group, kind=kind_name(rule), span=rule.span, pages=pages, page_size=page_size)
+            for group, (rule, pages) in enumerate(zip(groups.rules, pools, strict=True))
+        ]
         for layer, shape in shapes.items():
-            pages = pools[groups.of_layer[layer]]
+            pool = described[groups.of_layer[layer]]
+            pool.layers.append(layer)
             if isinstance(shape, RecurrentShape):
-                self.states[layer] = StateCache.allocate(shape, pages, device)
+                self.states[layer] = StateCache.allocate(shape, pool.pages, device)
+                pool.bytes += pool.pages * shape.state_bytes
             else:
-                self.paged[layer] = LayerCache.allocate(shape, pages + 1, page_size, device)
+                self.paged[layer] = LayerCache.allocate(shape, pool.pages + 1, page_size, device)
+                pool.bytes += pool.pages * page_size * shape.bytes_per_token
+        self.pools = [pool for pool in described if pool.layers]

@@ -17,6 +17,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import link
 from stagewise_stage.activity import Activity
 from stagewise_stage.device import exit_if_broken
+from stagewise_stage.ledger import Ledger
 from stagewise_stage.runner import Runner
 from stagewise_stage.steps import CheckedStep
 from stagewise_stage.transfers import Pending
@@ -34,21 +35,28 @@ class _StepFailed(StagewiseError):
 class _Started:
     step: pb.Step
     output: Pending
+    received_bytes: int
     received: float
     started: float
 
 
 class Epoch:
     def __init__(
-        self, request: pb.OpenRequest, runner: Runner, compute: Executor, activity: Activity, credentials: Credentials
+        self,
+        request: pb.OpenRequest,
+        runner: Runner,
+        compute: Executor,
+        activity: Activity,
+        ledger: Ledger,
+        credentials: Credentials,
     ) -> None:
         if runner.is_last == bool(request.next_address) or not request.epoch:
             raise StagewiseError("An epoch needs a number, and a next stage unless this one holds the last layer.")
-        self.number = request.epoch
+        self.number, self.next_address = request.epoch, request.next_address
         self.steps_done = 0
         self.ended = threading.Event()
         self._request, self._runner, self._compute = request, runner, compute
-        self._activity, self._credentials = activity, credentials
+        self._activity, self._ledger, self._credentials = activity, ledger, credentials
         self._fault: Exception | None = None
         self._steps_received = 0
         self._receiving = threading.Lock()
@@ -105,7 +113,7 @@ class Epoch:
         started = time.perf_counter()
         try:
             with self._activity.busy():
-                return _Started(step, self._runner.run(checked, buffer), received, started)
+                return _Started(step, self._runner.run(checked, buffer), len(buffer), received, started)
         except Exception as error:
             self._fail(step, error)
             return None
@@ -124,10 +132,13 @@ class Epoch:
                 self._fail(work.step, error)
                 return
             work.step.timings.add(
-                queue_seconds=work.started - work.received,
+                wait_seconds=work.started - work.received,
                 compute_seconds=output.seconds,
                 send_seconds=max(0.0, time.perf_counter() - work.started - output.seconds),
+                received_at=work.received,
+                sent_bytes=sum(tensor.nbytes for tensor in output.tensors.values()),
             )
+            self._ledger.record(work.step, work.received_bytes)
             self.steps_done += 1
             yield work.step, output.tensors
 

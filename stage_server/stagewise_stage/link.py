@@ -3,31 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import grpc
-
 from stagewise_proto.channels import DEFAULT_TIMEOUT, Address
 from stagewise_proto.credentials import Credentials
-from stagewise_proto.errors import StagewiseError
+from stagewise_proto.links import Dialled, LinkError, dial
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageStub
 
 
-class LinkError(StagewiseError):
-    """The fault lies with the next stage or the way there."""
-
-
-def probe(request: pb.ProbeRequest, credentials: Credentials) -> pb.StageInfo:
-    with credentials.channel(str(Address.parse(request.address)), DEFAULT_TIMEOUT) as channel:
-        try:
-            info: pb.StageInfo = StageStub(channel).Info(
-                pb.InfoRequest(), timeout=DEFAULT_TIMEOUT, metadata=credentials.metadata
-            )
-        except grpc.RpcError as error:
-            remedy = "Open that port, check the TLS flags, or start the next stage with --advertise HOST:PORT."
-            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-                remedy = error.details() or ""
-            raise LinkError(f"It cannot reach the next stage at {request.address}. {remedy}") from error
-    return info
+@contextmanager
+def probing(request: pb.ProbeRequest, credentials: Credentials) -> Iterator[Dialled]:
+    try:
+        with dial(Address.parse(request.address), credentials) as dialled:
+            yield dialled
+    except LinkError as error:
+        raise LinkError(
+            f"It cannot reach the next stage at {request.address}: {error} "
+            "If that stage has another address from here, start it with --advertise HOST:PORT."
+        ) from error
 
 
 @contextmanager

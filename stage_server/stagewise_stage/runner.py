@@ -63,6 +63,7 @@ class Runner:
         self._prepared: tuple[pb.StepLimits, bool] | None = None
         self._allocation: pb.AllocateRequest | None = None
         self._fingerprint = b""
+        self.pools: Sequence[pb.Pool] = ()
         self.loaded = pb.LoadReply(
             model=request.model,
             model_layers=len(shapes),
@@ -191,6 +192,7 @@ class Runner:
         pools = pools or [1] * len(groups.rules)
         self._allocation = self._graphs = None  # Until the new tensors are warmed up.
         self._cache = CacheTensors(self._shapes, groups, page_size, pools, self.device)
+        self.pools = self._cache.pools
         self._rules = steps.StepRules(
             limits=self._limits,
             vocab_size=self._config.vocab_size,

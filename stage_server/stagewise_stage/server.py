@@ -1,6 +1,7 @@
 """Puts a stage on the network, with the standard health and reflection services."""
 
 import gc
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,7 +11,10 @@ from grpc_reflection.v1alpha import reflection
 from stagewise_proto.channels import SERVER_OPTIONS, Address, favour_latency
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2, stage_pb2_grpc
+from stagewise_stage import metrics
 from stagewise_stage.service import StageService, StageSettings
+
+_log = logging.getLogger(__name__)
 
 
 def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
@@ -26,7 +30,11 @@ def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
             f"Cannot listen on {settings.listen}: the port is in use or the address is not this host's. "
             "Choose another with --listen."
         ) from error
-    stage_pb2_grpc.add_StageServicer_to_server(StageService(settings), server)
+    service = StageService(settings)
+    stage_pb2_grpc.add_StageServicer_to_server(service, server)
+    if settings.metrics_port is not None:
+        where = metrics.serve(Address(settings.listen.host, settings.metrics_port), service.inspect)
+        _log.info("Metrics at http://%s/metrics", where)
 
     name = stage_pb2.DESCRIPTOR.services_by_name["Stage"].full_name
     checks = health.HealthServicer()

@@ -5,6 +5,7 @@ import itertools
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from stagewise_proto import PROTOCOL_REVISION, VERSION
 from stagewise_proto.channels import Address
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.links import LinkError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageServicer
 from stagewise_stage import link
@@ -28,6 +30,7 @@ from stagewise_stage.checkpoint import shards
 from stagewise_stage.device import describe_device, exit_if_broken, open_device, used_bytes
 from stagewise_stage.epoch import Epoch
 from stagewise_stage.lease import TAKEN, Lease
+from stagewise_stage.ledger import Ledger
 from stagewise_stage.loading import DTYPES, Loader
 from stagewise_stage.progress import Progress
 from stagewise_stage.runner import Runner
@@ -48,6 +51,7 @@ class StageSettings:
     advertise: Address | None = None
     attention_backend: str | None = None  # Overrides the router's choice.
     credentials: Credentials = field(default_factory=Credentials)
+    metrics_port: int | None = None
 
 
 @contextmanager
@@ -58,7 +62,7 @@ def _reported(context: grpc.ServicerContext) -> Iterator[None]:
     except StagewiseError as error:
         _log.warning("%s", error)
         text = str(error) if len(str(error)) <= _MAX_DETAIL else f"{str(error)[:_MAX_DETAIL]}... (see the stage's log)"
-        is_link = isinstance(error, link.LinkError)
+        is_link = isinstance(error, LinkError)
         context.abort(grpc.StatusCode.ABORTED if is_link else grpc.StatusCode.FAILED_PRECONDITION, text)
     except (MemoryError, torch.OutOfMemoryError):
         remedy = "Add stages, or lower --kv-cache-tokens or --max-num-batched-tokens."
@@ -78,7 +82,7 @@ class StageService(StageServicer):
         self._device = open_device(settings.device)
         self._empty_bytes = used_bytes(self._device)
         self._id = secrets.token_hex(8)
-        self._lease, self._activity = Lease(), Activity()
+        self._lease, self._activity, self._ledger = Lease(), Activity(), Ledger()
         # All tensor work shares one thread, so a Load waits for an old epoch's last step.
         self._compute = ThreadPoolExecutor(1, "compute", self._enter_compute_thread)
         self._changing = threading.Lock()
@@ -102,6 +106,26 @@ class StageService(StageServicer):
             steps_done=epoch.steps_done if epoch else 0,
             pulse=self._pulse(),
         )
+
+    def Inspect(self, request: pb.InspectRequest, context: grpc.ServicerContext) -> pb.Inspection:
+        return self.inspect()
+
+    def inspect(self) -> pb.Inspection:
+        runner, epoch, pulse = self._runner, self._open_epoch(), self._pulse()
+        loaded = runner.loaded if runner else pb.LoadReply()
+        inspection = pb.Inspection(
+            state="serving" if epoch else "loaded" if runner else pulse.progress.phase or "empty",
+            model=loaded.model.source.name,
+            layers=f"{loaded.layers.start}:{loaded.layers.end}" if runner else "",
+            backends=loaded.backends,
+            device=describe_device(self._device, 0),
+            weight_bytes=loaded.weight_bytes,
+            pools=runner.pools if runner else (),
+            next_stage=epoch.next_address if epoch else "",
+            pulse=pulse,
+        )
+        self._ledger.fill(inspection)
+        return inspection
 
     def Watch(self, request_iterator: Iterator[pb.Beat], context: grpc.ServicerContext) -> Iterator[pb.Pulse]:
         with _reported(context):
@@ -133,8 +157,17 @@ class StageService(StageServicer):
             return loader.check(loader.layers(request.layers), ops)
 
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.StageInfo:
-        with _reported(context):
-            return link.probe(request, self._settings.credentials)
+        with _reported(context), link.probing(request, self._settings.credentials) as dialled:
+            return dialled.info
+
+    def MeasureLink(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.Link:
+        with _reported(context), link.probing(request, self._settings.credentials) as dialled:
+            return dialled.measure()
+
+    def Discard(self, request_iterator: Iterator[pb.Frame], context: grpc.ServicerContext) -> pb.ForwardReply:
+        for _ in request_iterator:
+            pass
+        return pb.ForwardReply()
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.LoadReply:
         with _reported(context), self._between_epochs(request.router_id, context):
@@ -152,7 +185,9 @@ class StageService(StageServicer):
         with _reported(context):
             with self._between_epochs(request.router_id, context):
                 runner = self._on_compute(lambda: self._ready(request), context)  # After all older steps.
-                epoch = self._epoch = Epoch(request, runner, self._compute, self._activity, self._settings.credentials)
+                epoch = self._epoch = Epoch(
+                    request, runner, self._compute, self._activity, self._ledger, self._settings.credentials
+                )
             try:
                 if context.add_callback(epoch.end):  # False if the router has already gone.
                     yield from epoch.events()
@@ -174,7 +209,9 @@ class StageService(StageServicer):
     def _pulse(self) -> pb.Pulse:
         progress = self._progress
         return pb.Pulse(
-            progress=progress.report() if progress else None, stalled_seconds=self._activity.stalled_seconds()
+            progress=progress.report() if progress else None,
+            stalled_seconds=self._activity.stalled_seconds(),
+            clock=time.perf_counter(),
         )
 
     def _loader(self, spec: pb.ModelSpec) -> tuple[Loader, Ops]:

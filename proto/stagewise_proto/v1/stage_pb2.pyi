@@ -42,6 +42,99 @@ class StageInfo(_message.Message):
     pulse: Pulse
     def __init__(self, stage_id: _Optional[str] = ..., protocol_revision: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., advertised_address: _Optional[str] = ..., pinned_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., loaded: _Optional[_Union[LoadReply, _Mapping]] = ..., epoch: _Optional[int] = ..., steps_done: _Optional[int] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ...) -> None: ...
 
+class InspectRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Inspection(_message.Message):
+    __slots__ = ("state", "model", "layers", "backends", "device", "weight_bytes", "pools", "next_stage", "pulse", "counters", "recent_steps")
+    class BackendsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    BACKENDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_STAGE_FIELD_NUMBER: _ClassVar[int]
+    PULSE_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    model: str
+    layers: str
+    backends: _containers.ScalarMap[int, str]
+    device: Device
+    weight_bytes: int
+    pools: _containers.RepeatedCompositeFieldContainer[Pool]
+    next_stage: str
+    pulse: Pulse
+    counters: Counters
+    recent_steps: _containers.RepeatedCompositeFieldContainer[StepRecord]
+    def __init__(self, state: _Optional[str] = ..., model: _Optional[str] = ..., layers: _Optional[str] = ..., backends: _Optional[_Mapping[int, str]] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ..., next_stage: _Optional[str] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., counters: _Optional[_Union[Counters, _Mapping]] = ..., recent_steps: _Optional[_Iterable[_Union[StepRecord, _Mapping]]] = ...) -> None: ...
+
+class Pool(_message.Message):
+    __slots__ = ("group", "kind", "span", "layers", "pages", "page_size", "bytes")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    kind: str
+    span: int
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    pages: int
+    page_size: int
+    bytes: int
+    def __init__(self, group: _Optional[int] = ..., kind: _Optional[str] = ..., span: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class Counters(_message.Message):
+    __slots__ = ("steps", "tokens", "received_bytes", "sent_bytes", "wait_seconds", "compute_seconds", "send_seconds")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    tokens: int
+    received_bytes: int
+    sent_bytes: int
+    wait_seconds: float
+    compute_seconds: float
+    send_seconds: float
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., received_bytes: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
+
+class StepRecord(_message.Message):
+    __slots__ = ("number", "tokens", "sequences", "seconds_ago", "wait_ms", "compute_ms", "send_ms", "sent_bytes")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_MS_FIELD_NUMBER: _ClassVar[int]
+    SEND_MS_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    tokens: int
+    sequences: int
+    seconds_ago: float
+    wait_ms: float
+    compute_ms: float
+    send_ms: float
+    sent_bytes: int
+    def __init__(self, number: _Optional[int] = ..., tokens: _Optional[int] = ..., sequences: _Optional[int] = ..., seconds_ago: _Optional[float] = ..., wait_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., send_ms: _Optional[float] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
+
 class Beat(_message.Message):
     __slots__ = ("router_id", "lease_seconds")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -51,12 +144,14 @@ class Beat(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("progress", "stalled_seconds")
+    __slots__ = ("progress", "stalled_seconds", "clock")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     progress: Progress
     stalled_seconds: float
-    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., stalled_seconds: _Optional[float] = ...) -> None: ...
+    clock: float
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., stalled_seconds: _Optional[float] = ..., clock: _Optional[float] = ...) -> None: ...
 
 class MeasureRequest(_message.Message):
     __slots__ = ("router_id",)
@@ -200,6 +295,16 @@ class ProbeRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     address: str
     def __init__(self, address: _Optional[str] = ...) -> None: ...
+
+class Link(_message.Message):
+    __slots__ = ("stage_id", "round_trip_seconds", "bytes_per_second")
+    STAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    stage_id: str
+    round_trip_seconds: float
+    bytes_per_second: float
+    def __init__(self, stage_id: _Optional[str] = ..., round_trip_seconds: _Optional[float] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class StepLimits(_message.Message):
     __slots__ = ("tokens", "sequences", "context")
@@ -444,14 +549,18 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("queue_seconds", "compute_seconds", "send_seconds")
-    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("wait_seconds", "compute_seconds", "send_seconds", "received_at", "sent_bytes")
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    queue_seconds: float
+    RECEIVED_AT_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    wait_seconds: float
     compute_seconds: float
     send_seconds: float
-    def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
+    received_at: float
+    sent_bytes: int
+    def __init__(self, wait_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ..., received_at: _Optional[float] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("epoch", "number", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "timings", "scored_logprobs", "scored_ranks", "scored_top_token_ids", "scored_top_logprobs")

@@ -19,6 +19,11 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
                 )
+        self.Inspect = channel.unary_unary(
+                '/stagewise.v1.Stage/Inspect',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.InspectRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Inspection.FromString,
+                )
         self.Watch = channel.stream_stream(
                 '/stagewise.v1.Stage/Watch',
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Beat.SerializeToString,
@@ -38,6 +43,16 @@ class StageStub(object):
                 '/stagewise.v1.Stage/Probe',
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
+                )
+        self.MeasureLink = channel.unary_unary(
+                '/stagewise.v1.Stage/MeasureLink',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Link.FromString,
+                )
+        self.Discard = channel.stream_unary(
+                '/stagewise.v1.Stage/Discard',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Frame.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.FromString,
                 )
         self.Check = channel.unary_unary(
                 '/stagewise.v1.Stage/Check',
@@ -76,6 +91,13 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Inspect(self, request, context):
+        """The same for a person: layers, backends, cache pools, counters and the latest steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Watch(self, request_iterator, context):
         """Leases the stage for as long as the call lasts and its beats come, and answers each beat.
         Meanwhile it refuses Watch, Load, Allocate and Open with any other router_id.
@@ -100,6 +122,20 @@ class StageServicer(object):
 
     def Probe(self, request, context):
         """Dials another stage and reports who answered, to check a link before weights are loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MeasureLink(self, request, context):
+        """Dials another stage and times the way there, for about a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Discard(self, request_iterator, context):
+        """The far end of MeasureLink: reads frames and drops them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,6 +186,11 @@ def add_StageServicer_to_server(servicer, server):
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.SerializeToString,
             ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.InspectRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Inspection.SerializeToString,
+            ),
             'Watch': grpc.stream_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Beat.FromString,
@@ -169,6 +210,16 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Probe,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.SerializeToString,
+            ),
+            'MeasureLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLink,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Link.SerializeToString,
+            ),
+            'Discard': grpc.stream_unary_rpc_method_handler(
+                    servicer.Discard,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Frame.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.SerializeToString,
             ),
             'Check': grpc.unary_unary_rpc_method_handler(
                     servicer.Check,
@@ -219,6 +270,23 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Info',
             stagewise__proto_dot_v1_dot_stage__pb2.InfoRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Inspect',
+            stagewise__proto_dot_v1_dot_stage__pb2.InspectRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.Inspection.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -287,6 +355,40 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Probe',
             stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.StageInfo.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MeasureLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/MeasureLink',
+            stagewise__proto_dot_v1_dot_stage__pb2.ProbeRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.Link.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Discard(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/stagewise.v1.Stage/Discard',
+            stagewise__proto_dot_v1_dot_stage__pb2.Frame.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -15,7 +14,9 @@ from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 
 from stagewise_proto import VERSION
+from stagewise_router import dashboard
 from stagewise_router.api import prompts
+from stagewise_router.api.access import check_key
 from stagewise_router.api.body import Json, ModelBody
 from stagewise_router.api.errors import EXPECTED, ApiError, translate
 from stagewise_router.api.formats import ChatFormat, CompletionFormat
@@ -23,9 +24,10 @@ from stagewise_router.api.generation import Generation, check_ids
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stagewise_router.router import Router, Serving
+from stagewise_router.streams import request_id
 
 _Body = TypeVar("_Body", bound=ModelBody)
-_MAX_BODY_BYTES = 16 << 20
+_MAX_BODY_BYTES, _TIMELINE_STEPS = 16 << 20, 128
 _BODIES = CompletionBody, ChatBody, TokenizeBody, DetokenizeBody
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -79,9 +81,8 @@ def _generation_routes(routes: APIRouter, router: Router) -> None:
             compilers if prompts.is_structured(body) else None,
             prompts.prepare_completion, body, serving.text, serving.engine.pipeline.max_model_len,
         )  # fmt: skip
-        return Reply(
-            Generation(serving, body, prepared, shares), CompletionFormat(serving.text.tokenizer, body), body, model
-        )
+        spelling, identity = CompletionFormat(serving.text.tokenizer, body), request.headers.get("x-request-id")
+        return Reply(Generation(serving, body, prepared, shares), spelling, body, model, request_id(identity))
 
     @routes.post("/v1/chat/completions", openapi_extra=_taking(ChatBody))
     async def chat_completions(request: Request) -> Response:
@@ -90,7 +91,8 @@ def _generation_routes(routes: APIRouter, router: Router) -> None:
             compilers if prompts.is_structured(body) else None,
             prompts.prepare_chat, body, serving.text, serving.engine.pipeline.max_model_len,
         )  # fmt: skip
-        return Reply(Generation(serving, body, prepared, shares), ChatFormat(serving.text.tokenizer, body), body, model)
+        spelling, identity = ChatFormat(serving.text.tokenizer, body), request.headers.get("x-request-id")
+        return Reply(Generation(serving, body, prepared, shares), spelling, body, model, request_id(identity))
 
 
 def _model_routes(routes: APIRouter, router: Router) -> None:
@@ -125,26 +127,31 @@ def _model_routes(routes: APIRouter, router: Router) -> None:
         return {"id": model, "object": "model", "created": created, "owned_by": "stagewise", "max_model_len": limit}
 
     @routes.get("/status")
-    async def status() -> Json:
-        return router.status()
+    async def status() -> Response:
+        return JSONResponse(router.status())
+
+    @routes.get("/status/timeline")
+    async def timeline() -> Response:
+        """The latest steps. On each stage: when one was received, started, computed and sent, in seconds from now."""
+        return JSONResponse(router.serving().engine.ring.timeline.latest(_TIMELINE_STEPS))
 
 
 def create_app(router: Router) -> FastAPI:
     settings = router.settings
 
     async def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), (settings.api_key or "").encode())
-        ):
-            raise ApiError("Send the API key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
+        check_key(settings.api_key, request.headers.get("authorization", ""))
 
     app = FastAPI(title="Stagewise", version=VERSION, redoc_url=None)
     for kind in *EXPECTED, Exception:
         app.add_exception_handler(kind, _on_error)
     if settings.allowed_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id"],
         )
     guarded = APIRouter(
         dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(authorize)] if settings.api_key else []
@@ -152,6 +159,7 @@ def create_app(router: Router) -> FastAPI:
     _generation_routes(guarded, router)
     _model_routes(guarded, router)
     app.include_router(guarded)
+    app.include_router(dashboard.routes())
 
     @app.get("/health")
     async def health() -> Json:

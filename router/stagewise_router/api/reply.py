@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncIterator
 
 import pydantic_core
@@ -33,11 +32,14 @@ async def _disconnected(receive: Receive) -> None:
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, spelling: Format, body: GenerationBody, model: str) -> None:
+    def __init__(
+        self, generation: Generation, spelling: Format, body: GenerationBody, model: str, request_id: str
+    ) -> None:
         super().__init__()
         self._generation, self._spelling, self._request = generation, spelling, body
+        self._id, self._id_header = request_id, (b"x-request-id", request_id.encode())
         self._envelope = {
-            "id": f"{spelling.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{spelling.id_prefix}-{request_id}",
             "object": spelling.chunk_object if body.stream else spelling.whole_object,
             "created": int(time.time()),
             "model": model,
@@ -53,7 +55,7 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
         try:
-            with generation.engine.generate([choice.request for choice in generation.choices]) as stream:
+            with generation.engine.generate([choice.request for choice in generation.choices], self._id) as stream:
                 if self._request.stream:
                     await self._stream(generation.pieces(stream), send)
                     return
@@ -66,6 +68,7 @@ class Reply(Response):
             response = Response(body, media_type="application/json")
         except Exception as error:
             response = translate(error).response()
+        response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
 
     def _whole(self, wholes: list[Piece]) -> bytes:
@@ -75,7 +78,7 @@ class Reply(Response):
         return pydantic_core.to_json(reply, inf_nan_mode="null")
 
     async def _stream(self, batches: AsyncIterator[list[tuple[Choice, Piece]]], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": (*_EVENT_HEADERS, self._id_header)})
         ending, options = b"", self._request.stream_options
         try:
             async for batch in batches:

@@ -1,0 +1,55 @@
+"""A stage's own Prometheus metrics, which need no router."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from stagewise_proto import VERSION
+from stagewise_proto.channels import Address
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.v1 import stage_pb2 as pb
+
+
+def _family(name: str, meaning: str, values: float | Mapping[str, float], label: str = "") -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"stagewise_stage_{name}", meaning, labels=[label] if label else [])
+    for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+        family.add_metric([key] if label else [], value)
+    return family
+
+
+class _Metrics(Collector):
+    def __init__(self, inspect: Callable[[], pb.Inspection]) -> None:
+        self._inspect = inspect
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._inspect()
+        done, device, progress = now.counters, now.device, now.pulse.progress
+        facts = {"version": VERSION, "device": device.name, "state": now.state, "layers": now.layers}
+        info = GaugeMetricFamily("stagewise_stage_info", "Always 1.", labels=list(facts))
+        info.add_metric(list(facts.values()), 1)
+        yield info
+        yield _family("steps_total", "Steps computed.", done.steps)
+        yield _family("tokens_total", "Tokens in those steps.", done.tokens)
+        phases = {"wait": done.wait_seconds, "compute": done.compute_seconds, "send": done.send_seconds}
+        yield _family("seconds_total", "Time that steps spent here.", phases, "phase")
+        traffic = {"received": done.received_bytes, "sent": done.sent_bytes}
+        yield _family("bytes_total", "Activations and results.", traffic, "direction")
+        cache = sum(pool.bytes for pool in now.pools)
+        memory = {"weights": now.weight_bytes, "cache": cache, "free": device.free_bytes, "total": device.total_bytes}
+        yield _family("memory_bytes", "Of the stage's device.", memory, "kind")
+        yield _family("stalled_seconds", "How long a step has shown no sign of work.", now.pulse.stalled_seconds)
+        share = progress.done_bytes / progress.total_bytes if progress.total_bytes else bool(now.layers)
+        yield _family("loaded_ratio", "Progress of the download or the load.", share)
+
+
+def serve(address: Address, inspect: Callable[[], pb.Inspection]) -> Address:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(inspect))
+    try:
+        server, _ = start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise StagewiseError(f"Cannot listen on {address}: {error.strerror}. Choose another --metrics-port.") from error
+    return Address(address.host, server.server_port)
