@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
-from support.processes import router
+from stagewise_proto import VERSION
+from support.processes import cached_tokens, router
 from support.reference import TOLERANCE, random_prompt, token_ids
 
 HELLO = [{"role": "user", "content": "hello"}]
+ORIGIN = "https://app.example"
 SCHEMA = {
     "type": "object",
     "properties": {"unit": {"enum": ["C", "F", "狐"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
@@ -26,6 +29,7 @@ SCHEMA = {
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "tide")]
 TEMPLATE = (
+    "{{ mood }}{{ reasoning_effort }}"
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}{% for m in messages %}{{ m.role }}: "
     "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function.arguments | tojson }}{% endfor %} "
     "{% endfor %}assistant: "
@@ -35,7 +39,8 @@ TEMPLATE = (
 @pytest.fixture(scope="module")
 def server(model, stages, tmp_path_factory):
     (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(TEMPLATE)
-    with router(model, stages[:3], "--served-model-name", "tiny", "--chat-template", template) as server:
+    flags = "--served-model-name", "tiny", "--chat-template", template, "--allowed-origins", json.dumps([ORIGIN])
+    with router(model, stages[:3], *flags) as server:
         yield server.ready()
 
 
@@ -67,6 +72,53 @@ def test_an_echoed_prompt_is_scored_whether_or_not_it_is_cached(client, referenc
         first, *rest = reply.choices[0].logprobs.token_logprobs
         assert (first, reply.usage.completion_tokens) == (None, 0)
         assert rest == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_prompt_logprobs_are_the_same_on_a_repeated_prompt(server, reference):
+    prompt = random_prompt(70, seed=7)
+    cold = server.complete(prompt, 1, prompt_logprobs=2)
+    assert cached_tokens(server.complete(prompt, 1)) == 64
+    for reply in cold, server.complete(prompt, 1, prompt_logprobs=2):
+        first, *rest = reply["choices"][0]["prompt_logprobs"]
+        assert first is None
+        for entries, row, token in zip(rest, reference.logprobs(prompt)[:-1], prompt[1:], strict=True):
+            assert {int(i): (each["logprob"], each["rank"]) for i, each in entries.items()} == {
+                i: (pytest.approx(float(row[i]), abs=TOLERANCE), int((row >= row[i]).sum()))
+                for i in (token, *row.topk(2).indices.tolist())
+            }
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "user: hello assistant: I am assistant: "),
+        ({"reasoning_effort": "low"}, "lowuser: hello assistant: I am assistant: "),
+        ({"chat_template_kwargs": {"mood": "glad "}}, "glad user: hello assistant: I am assistant: "),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "user: hello assistant: I am"),
+    ],
+)
+def test_options_that_shape_the_prompt(client, model, options, expected):
+    messages = [*HELLO, {"role": "assistant", "content": "I am"}]
+    reply = chat(client, messages, max_tokens=1, extra_body=options | {"prompt_logprobs": 0})
+    ids = AutoTokenizer.from_pretrained(model).encode(expected, add_special_tokens=False)
+    assert [int(i) for entries in reply.prompt_logprobs[1:] for i in entries] == ids[1:]
+
+
+def test_only_a_listed_origin_passes_cors(server):
+    def allowed(origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return server.http.options("/v1/chat/completions", headers=headers).headers.get("access-control-allow-origin")
+
+    assert (allowed(ORIGIN), allowed("https://other.example")) == (ORIGIN, None)
+    version = server.http.get("/version", headers={"origin": ORIGIN})
+    assert (version.json(), version.headers["access-control-allow-origin"]) == ({"version": VERSION}, ORIGIN)
+
+
+def test_an_overlong_prompt_without_max_tokens_is_told_its_length_and_the_limit(server, client):
+    messages = [{"role": "user", "content": "!" * 3000}]
+    count = server.http.post("/tokenize", json={"messages": messages}).json()["count"]
+    with pytest.raises(openai.BadRequestError, match=f"has {count} tokens.* 2048"):
+        chat(client, messages, max_tokens=openai.omit)
 
 
 def test_penalties_and_bias_follow_their_definitions(server, reference):
@@ -122,12 +174,51 @@ def test_a_crowd_of_constrained_requests_all_validate(server, client):
     server.wait_until_idle()
 
 
+def chained(length):
+    """Flat as JSON, but deep enough to overflow the stack of a compiler that follows it."""
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
 @pytest.mark.parametrize(
-    "schema", [{"type": "wrong"}, {"$ref": "#/nowhere"}, {"enum": [str(i) * 9 for i in range(10**5)]}]
+    ("asked", "message"),
+    [
+        ({"json": {"type": "wrong"}}, "cannot be enforced"),
+        ({"json": {"$ref": "#/nowhere"}}, "cannot be enforced"),
+        ({"json": {"$ref": "#"}}, "no text matches it"),
+        ({"json": "[" * 1000}, "must be a JSON object"),
+        ({"json": {"enum": [str(i) * 9 for i in range(10**5)]}}, "grammar is over"),
+        ({"json": chained(9000)}, "nests too deeply"),
+        ({"json": {"items": {"anyOf": [{"pattern": "a?" * 8000}]}}}, "regular expression is over"),
+        ({"regex": "a?" * 8000}, "regular expression is over"),
+        ({"regex": "("}, "cannot be enforced"),
+    ],
+    ids=lambda value: str(value)[:30],
 )
-def test_a_bad_or_enormous_schema_is_refused(client, schema):
-    with pytest.raises(openai.BadRequestError):
-        chat(client, extra_body={"structured_outputs": {"json": schema}})
+def test_a_bad_or_enormous_schema_is_refused(client, asked, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        chat(client, extra_body={"structured_outputs": asked})
+    assert chat(client, extra_body={"guided_choice": ["yes"]}).choices[0].message.content == "yes"
+
+
+def test_a_slow_schema_is_refused_and_stalls_no_other_stream(client):
+    """Every pair of its patterns is checked for overlap. Streams, with grammars of their own, come and go meanwhile."""
+    slow = {"type": "object", "patternProperties": {f"^{i}x.*a.{{20}}$": {"type": "null"} for i in range(2000)}}
+    streams = 0
+    with ThreadPoolExecutor() as pool:
+        compiling = pool.submit(chat, client, extra_body={"guided_json": slow})
+        while not compiling.done():
+            chunks = chat(client, stream=True, extra_body={"guided_choice": ["a"]})
+            assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "a"
+            streams += not compiling.done()
+    with pytest.raises(openai.BadRequestError, match="to compile"):
+        compiling.result()
+    assert streams > 5
+
+
+def test_text_that_a_format_leaves_no_choice_in_is_not_worked_out_ahead(client):
+    (choice,) = chat(client, max_tokens=4, extra_body={"guided_regex": "((!{1000}){1000}){1000}"}).choices
+    assert (choice.message.content, choice.finish_reason) == ("!!!!", "length")
 
 
 def test_a_tool_round_trip_whole_and_streamed(server, client):
@@ -160,12 +251,27 @@ def test_tokenize_matches_transformers(server, model):
     assert "/v1/chat/completions" in server.http.get("/openapi.json").json()["paths"]
 
 
-def test_the_terminal_client(model, stages):
-    overrides = json.dumps({"temperature": 0, "max_new_tokens": 6})
-    with router(model, stages[3:], "--served-model-name", "tiny", "--override-generation-config", overrides) as server:
-        expected = server.ready().http.post("/v1/chat/completions", json={"messages": HELLO}).json()
-        command = [sys.executable, "-m", "stagewise", "chat", "--url", server.url]
-        printed = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True).stdout
+@pytest.fixture(scope="module")
+def tuned(model, stages, tmp_path_factory):
+    """A server whose defaults are greedy and six tokens: the one from the model, the other from a flag."""
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("tuned") / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 2, "top_k": 1, "max_new_tokens": 50}))
+    with router(folder, stages[3:], "--override-generation-config", '{"max_new_tokens": 6}') as server:
+        yield server.ready()
+
+
+def test_sampling_defaults_come_from_the_model_and_a_request_overrides_them(tuned, server):
+    def draw(server, **options):
+        return token_ids(server.complete([5], 20, seed=1, **options))
+
+    assert draw(tuned, temperature=None) == draw(server)
+    assert draw(tuned, temperature=None, top_k=0) == draw(server, temperature=2) != draw(server, temperature=None)
+
+
+def test_the_terminal_client(tuned):
+    expected = tuned.http.post("/v1/chat/completions", json={"messages": HELLO}).json()
+    command = [sys.executable, "-m", "stagewise", "chat", "--url", tuned.url]
+    printed = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True).stdout
     assert expected["usage"]["completion_tokens"] == 6
     assert printed == re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", expected["choices"][0]["message"]["content"]) + "\n"
 
@@ -180,11 +286,12 @@ def test_messages_as_clients_send_them(server):
     parts = [{"type": "text", "text": "the"}, {"type": "text", "text": "dog"}]
     call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
     messages = [
-        *({"role": role, "content": parts} for role in ("developer", "user", "assistant")),
+        *({"role": role, "content": parts} for role in ("system", "developer", "user", "assistant")),
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "a", "content": parts},
     ]
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == (
-        "system: the\ndog user: the\ndog assistant: the\ndog assistant: <tool_call>{} tool: the\ndog assistant: "
+        "system: the\ndog system: the\ndog user: the\ndog assistant: the\ndog "
+        "assistant: <tool_call>{} tool: the\ndog assistant: "
     )
