@@ -68,3 +68,18 @@ def test_stop_strings_give_the_same_text_however_it_is_cut():
 def test_only_a_possible_match_is_held_back():
     matcher = StopStrings(["END"])
     assert [matcher.push(piece) for piece in ("an E", "N", "d, E", "NDs")] == ["an ", "", "ENd, ", ""]
+
+
+@pytest.mark.parametrize("piece", ["</s>", "ÿ", "ç"], ids=["hidden", "never valid", "never completed"])
+def test_a_long_run_that_gives_no_whole_character_costs_no_more_with_each_token(tokenizer, piece):
+    sizes = []
+
+    def decode(ids):
+        sizes.append(len(ids))
+        return tokenizer.decode(ids)
+
+    token = next(i for i in range(VOCAB) if tokenizer.piece(i) == piece)
+    for count in range(100, 120):
+        tokens = [token] * count + tokenizer.encode("🦊狐", add_special_tokens=False)
+        assert "".join(stream(decode, tokens)) == tokenizer.decode(tokens)
+    assert max(sizes) < 30

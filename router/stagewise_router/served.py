@@ -13,9 +13,9 @@ from stagewise_router.tokenizer import Tokenizer
 
 class ServedText:
     def __init__(self, settings: RouterSettings, folder: pb.ModelSource) -> None:
+        config, generation = files.read_config(folder), files.read_json(folder, "generation_config.json") or {}
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.chat = formats.choose(settings, tokenizer)
-        config, generation = files.read_config(folder), files.read_json(folder, "generation_config.json") or {}
         own = sampling_defaults(generation, "generation_config.json") if settings.model_defaults else {}
         self.defaults: dict[str, Any] = own | dict(settings.sampling_overrides)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 4  # As many as one character can span.
 
 
 class Detokenizer:
@@ -21,10 +21,23 @@ class Detokenizer:
         self._window.append(token)
         text = self.flush()
         if not text or text.endswith(_REPLACEMENT):  # Perhaps a character that the next token completes.
-            return ""
+            return self._shed()
         del self._window[: self._sent]
         self._sent = len(self._window)
         return text
+
+    def _shed(self) -> str:
+        """Keeps the window short through a run of hidden tokens or broken characters, or each would cost more."""
+        window = self._window
+        if not self._decode([window[-1]] * 2):  # Twice, since a decoder may strip one space.
+            window.pop()
+        elif len(window) > self._sent + 4 * _CONTEXT_TOKENS:
+            head, tail = self._decode(window[:-_CONTEXT_TOKENS]), window[-_CONTEXT_TOKENS:]
+            if head + self._decode(tail) == self._decode(window):
+                text = head[len(self._decode(window[: self._sent])) :]
+                self._window, self._sent = tail, 0
+                return text
+        return ""
 
     def flush(self) -> str:
         """The text of the tokens still held."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
@@ -19,10 +19,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 def _load(source: pb.ModelSource) -> Any:
     if files.local(source, tiktoken_vocabulary.FILE):
         return tiktoken_vocabulary.load(Path(source.name), files.read_json(source, "tokenizer_config.json") or {})
-    try:
-        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False)
-    except Exception:  # It may have stumbled on config.json, which is for the stages to judge.
-        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, config=PreTrainedConfig())
+    # Only what chooses the tokenizer's class. The rest of config.json is for the stages to judge.
+    given = files.read_config(source)
+    kind = str(given.get("model_type"))
+    config = CONFIG_MAPPING[kind]() if kind in CONFIG_MAPPING else PreTrainedConfig()
+    config.update({"_name_or_path": source.name, "tokenizer_class": given.get("tokenizer_class")})
+    return AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, config=config)
 
 
 def _byte_alphabet() -> dict[str, int]:
