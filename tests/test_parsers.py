@@ -31,6 +31,12 @@ REPLIES = {
         f"[weather(city={ARGUMENTS['city']!r}, days=[1, 2]), weather()]",
         ("", "", [*CALL, ("weather", {})]),
     ),
+    "json list": (
+        Tagged(dialect.PYTHONIC, False),
+        "answer",
+        f'<|python_start|>[{{"name": "weather", "parameters": {JSON}}}, {{"name": "weather"}}]<|python_end|>',
+        ("", "", [*CALL, ("weather", {})]),
+    ),
     "deepseek_v31": (
         Tagged(dialect.DEEPSEEK_V31, True),
         "reasoning",
@@ -100,3 +106,14 @@ def test_a_broken_call_is_text(reply):
 def test_arguments_arrive_before_the_call_ends():
     events = Parser(Tagged(dialect.HERMES_CALLS, False), "answer", ["weather"]).push(HERMES[: HERMES.index("rich")])
     assert "".join(text for kind, text in events if kind == "arguments").startswith('{"city": "Z')
+
+
+@pytest.mark.parametrize("arguments", ['""', '"null"', "null", '"{}"'])
+def test_arguments_are_an_object_however_the_model_says_none(arguments):
+    reply = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
+    assert read(Tagged(dialect.HERMES_CALLS, False), "answer", reply) == ("", "", [("weather", {})])
+
+
+def test_a_pythonic_call_may_have_any_name_that_a_tool_may():
+    events = Parser(Tagged(dialect.PYTHONIC, False), "answer", ["a:b/c.d-e"]).push("[a:b/c.d-e()]", final=True)
+    assert events == [("call", "a:b/c.d-e"), ("arguments", "{}"), ("called", "")]

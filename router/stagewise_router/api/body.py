@@ -24,6 +24,15 @@ _NEUTRAL: Final[dict[str, tuple[Any, ...]]] = {
 }
 
 
+def json_object(text: str) -> Json | None:
+    """JSON inside a string, within the body's own limits: json.loads lets lone surrogates and deep nests through."""
+    try:
+        value = pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 

@@ -1,12 +1,10 @@
 """Messages and tools, as clients send them and as chat templates want them."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from stagewise_router.api.body import Body, Json, ModelBody
-from stagewise_router.chat.conversation import Arguments
+from stagewise_router.api.body import Body, Json, ModelBody, json_object
 
 _Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
@@ -14,8 +12,12 @@ _Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 class Function(Body):
     name: _Name
     description: str = ""
-    parameters: Json = Field(default={"type": "object", "properties": {}})
+    parameters: Json | None = None
     strict: bool = False
+
+    def arguments_schema(self) -> Json:
+        """A function without parameters takes none."""
+        return {"type": "object"} | ({"additionalProperties": False} if self.parameters is None else self.parameters)
 
 
 class Tool(Body):
@@ -23,10 +25,7 @@ class Tool(Body):
     function: Function
 
     def for_template(self) -> Json:
-        return {
-            "type": self.type,
-            "function": self.function.model_dump(exclude=set() if self.function.strict else {"strict"}),
-        }
+        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True)}
 
 
 class FunctionName(Body):
@@ -49,11 +48,8 @@ class CalledFunction(Echoed):
     arguments: str | Json = ""
 
     def for_template(self) -> Json:
-        try:
-            given = json.loads(self.arguments.strip() or "{}") if isinstance(self.arguments, str) else self.arguments
-        except (ValueError, RecursionError):
-            given = None
-        return {"name": self.name, "arguments": Arguments(given) if isinstance(given, dict) else self.arguments}
+        given = json_object(self.arguments.strip() or "{}") if isinstance(self.arguments, str) else self.arguments
+        return {"name": self.name, "arguments": self.arguments if given is None else given}
 
 
 class ToolCall(Echoed):
@@ -64,7 +60,8 @@ class ToolCall(Echoed):
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
-    reasoning: str = Field("", validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning: str = ""
+    reasoning_content: str = ""
     tool_calls: list[ToolCall] = Field(default=[])
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json] | None)
@@ -87,7 +84,8 @@ class Message(Echoed):
         calls = [
             {"id": each.id, "type": "function", "function": each.function.for_template()} for each in self.tool_calls
         ]
-        optional = {"reasoning": self.reasoning, "reasoning_content": self.reasoning, "tool_calls": calls}
+        reasoning = self.reasoning or self.reasoning_content
+        optional = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
         present = {key: value for key, value in ((self.model_extra or {}) | optional).items() if value}
         return present | {"role": self.role, "content": self.content}
 

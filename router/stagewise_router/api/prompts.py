@@ -1,10 +1,9 @@
 """From a checked body to token ids and a grammar. Both can be slow, so this runs off the event loop."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stagewise_router.api.body import Json
+from stagewise_router.api.body import Json, json_object
 from stagewise_router.api.errors import ApiError
 from stagewise_router.api.messages import ChatFields, NamedChoice, Tool
 from stagewise_router.api.schemas import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
@@ -51,23 +50,29 @@ def prepare_completion(body: CompletionBody, text: ServedText, limit: int) -> Pr
     return Prepared(prompts, _copies(text.grammars.compile(lark, answer(lark)), choices))
 
 
-def render(body: ChatFields, text: ServedText, **options: object) -> list[int]:
+def render(body: ChatFields, text: ServedText, limit: int | None = None, **options: object) -> list[int]:
     conversation = Conversation(
-        messages=[text.chat.dialect.for_template(each.for_template()) for each in body.messages],
+        messages=text.chat.dialect.for_template([each.for_template() for each in body.messages]),
         tools=[each.for_template() for each in body.tools],
         variables=body.chat_template_kwargs,
         prompts_reply=body.add_generation_prompt,
         continues=body.continue_final_message,
         **options,  # type: ignore[arg-type]
     )
-    return text.chat.renderer.render(conversation)
+    pieces = list(text.chat.renderer.pieces(conversation))
+    if limit:  # Tools, arguments and schemas count too.
+        check_length(sum(len(each) for each in pieces if isinstance(each, str)), text, limit)
+    return text.chat.renderer.encode(pieces)
 
 
 def prepare_chat(body: ChatBody, text: ServedText, limit: int) -> Prepared:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    check_length(sum(len(each.content) for each in body.messages), text, limit)
     dialect, tools, answer = text.chat.dialect, _callable_tools(body, text), _answer_rule(body)
+    if body.reasoning_effort and dialect.efforts and body.reasoning_effort not in dialect.efforts:
+        raise ApiError(
+            f"This model's reasoning_effort is one of {', '.join(dialect.efforts)}.", param="reasoning_effort"
+        )
     choice, named_schema = (
         "required" if isinstance(body.tool_choice, NamedChoice) else body.tool_choice,
         body.response_format.json_schema,
@@ -75,17 +80,22 @@ def prepare_chat(body: ChatBody, text: ServedText, limit: int) -> Prepared:
     ids = render(
         body,
         text,
+        limit,
         tool_choice=choice,
         effort=body.reasoning_effort,
         response_format=body.response_format.type,
         schema=named_schema and named_schema.content,
     )
     tail = text.tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False)
-    opening = "answer" if body.continue_final_message else dialect.opening(tail)
+    opening = dialect.resuming(body.messages[-1].content) if body.continue_final_message else dialect.opening(tail)
     guides: Sequence[Guide] = ()
     if is_structured(body):
         lark = text.grammars.lark()
-        calls = [(tool.function.name, lark.schema({"type": "object"} | tool.function.parameters)) for tool in tools]
+        # A tool that did not ask for its schema to be enforced must not fail for a keyword that cannot be.
+        calls = [
+            (each.name, lark.schema(each.arguments_schema() if each.strict or choice != "auto" else {"type": "object"}))
+            for each in (tool.function for tool in tools)
+        ]
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice)
         rule = None if choice == "required" else answer(lark) if answer else ""
         guides = _copies(text.grammars.compile(lark, dialect.grammar(lark, opening, rule, calls, several)), body.n)
@@ -104,8 +114,8 @@ def _callable_tools(body: ChatBody, text: ServedText) -> list[Tool]:
     if choice == "auto":
         if tools and not text.chat.dialect.has_tools:
             raise ApiError(
-                'This model has no known format for tool calls. Set tool_choice to "required" or name a tool, '
-                "or start the server with --tool-call-parser.",
+                'This chat template has no known format for tools. Set tool_choice to "required" or name a tool, '
+                "or start the server with a --chat-template that lists tools, or with --tool-call-parser.",
                 param="tool_choice",
             )
         return tools
@@ -119,11 +129,8 @@ def _callable_tools(body: ChatBody, text: ServedText) -> list[Tool]:
 
 
 def _schema(given: Json | str) -> Json:
-    try:
-        schema = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        schema = None
-    if not isinstance(schema, dict):
+    schema = json_object(given) if isinstance(given, str) else given
+    if schema is None:
         raise ApiError("A schema must be a JSON object, or the text of one.")
     return schema
 

@@ -130,6 +130,8 @@ class TokenizeBody(ChatFields):
     def _one_input(self) -> Self:
         if (self.prompt is None) != bool(self.messages):
             raise ValueError("Give either prompt or messages")
+        if self.messages and self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            raise ValueError("add_special_tokens is for a prompt: the chat template decides for messages")
         return self
 
 

@@ -10,12 +10,14 @@ from stagewise_router.chat.output import Output
 from stagewise_router.grammar import Lark
 
 CHANNEL, _MESSAGE, _END, _START, _CALL = "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|call|>"
+_INSTRUCTING = "system", "developer"
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 
 
 class Harmony(Dialect):
     markers = CHANNEL, _MESSAGE, _END, _START, _CALL, "<|constrain|>"
     ends, pauses = ("<|return|>", _CALL), (_END,)
+    efforts = "low", "medium", "high"
 
     def opening(self, prompt_tail: str) -> Opening:
         return "free"
@@ -61,9 +63,30 @@ class Harmony(Dialect):
         )
         return f"({reasoning})? {lark.any_of(options)}"
 
-    def for_template(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Reasoning is kept across tool calls, under a name of its own, and never beside content."""
-        if not message.get("tool_calls"):
-            return message
-        thinking = "\n".join(filter(None, (message.get("reasoning"), message["content"])))
-        return message | {"content": "", "thinking": thinking}
+    def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Its template drops every instruction but the first message, and every call but a message's first."""
+        instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTING]
+        turns = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+        waiting: list[dict[str, Any]] = []  # Calls, each of which goes just before its result.
+        thinking = ""
+        for message in (each for each in messages if each["role"] not in _INSTRUCTING):
+            if message["role"] == "tool" and waiting:
+                ids = [call["id"] for call in waiting]
+                due = [waiting.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id") in ids else 0)]
+            else:
+                due, waiting = waiting, []
+            turns += _calling(due, thinking)
+            if calls := message.get("tool_calls"):
+                # Reasoning is kept across calls, under a name of its own, and never beside content.
+                waiting, thinking = list(calls), "\n".join(filter(None, (message.get("reasoning"), message["content"])))
+            else:
+                turns.append(message)
+                thinking = ""
+        return turns + _calling(waiting, thinking)
+
+
+def _calling(calls: list[dict[str, Any]], thinking: str) -> list[dict[str, Any]]:
+    return [
+        {"role": "assistant", "content": "", "thinking": "" if i else thinking, "tool_calls": [call]}
+        for i, call in enumerate(calls)
+    ]

@@ -60,7 +60,7 @@ def _named_object(output: Output, must_be_offered: bool) -> Reading[None]:
         elif key in ("arguments", "parameters") and not arguments:
             streams = named and (yield from cursor.sees("{"))
             value = yield from json_value(cursor, output.arguments if streams else len)
-            arguments.append(None if streams else decode(value) if isinstance(value, str) else value or {})
+            arguments.append(None if streams else (decode(value) if value and isinstance(value, str) else value) or {})
         else:
             yield from json_value(cursor)
         yield from cursor.spaces()
@@ -95,7 +95,8 @@ def bare_objects(output: Output) -> Reading[None]:
         yield from _named_object(output, must_be_offered=True)
         output.end_call()
         yield from output.cursor.spaces()
-        yield from output.cursor.accept(";")
+        if (yield from output.cursor.peek()) in (";", ","):
+            output.cursor.take(1)
         yield from output.cursor.spaces()
         if not (yield from output.cursor.sees("{")):
             return

@@ -9,6 +9,7 @@ from stagewise_router.chat.output import Output, decode, encode
 from stagewise_router.grammar import Lark
 
 OPEN, _CLOSE, _SEP, _END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+TOKENS = OPEN, _CLOSE, _SEP, _END
 
 
 def _closing(tag: str) -> str:
@@ -56,7 +57,7 @@ def _read_call(output: Output) -> Reading[None]:
 
 
 class Kimi(Dialect):
-    markers = OPEN, _CLOSE, _SEP, _END
+    markers = OPEN, _CLOSE, _SEP
     ends = (_END,)
 
     def opening(self, prompt_tail: str) -> Opening:

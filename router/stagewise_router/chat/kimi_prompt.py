@@ -1,18 +1,24 @@
 """Kimi K3's prompts. Its repository renders them with Python, which never runs, so that is done here."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from stagewise_router.chat.conversation import ChatFormatError, Conversation, Renderer
-from stagewise_router.chat.kimi import Kimi
+from stagewise_router.chat.kimi import TOKENS
 from stagewise_router.tokenizer import Tokenizer
 
-_OPEN, _CLOSE, _SEP, _END = range(4)  # Markers, by their place in Kimi.markers.
+_OPEN, _CLOSE, _SEP, _END = range(4)  # Markers, by their place in TOKENS.
 _TYPES: Final = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 _EFFORTS: Final = "low", "high", "max"
 # The model was trained on these very words.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+_MORE_TOOLS = (
+    "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.\n\n```json\n{}\n```"
+)
 _EFFORT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
     "supported values include `low`, `medium`, `high`, and `max`.\nNow the system is invoked with `thinking_effort={}`."
@@ -57,44 +63,57 @@ def _call(index: int, function: Mapping[str, Any]) -> Iterator[str | int]:
     return _element("call", *body, tool=function["name"], index=index)
 
 
+def _thought(message: Mapping[str, Any]) -> list[str | int]:
+    reasoning = message.get("reasoning", "")
+    return list(_element("think", reasoning if reasoning.strip() else ""))
+
+
+def _turn(message: Mapping[str, Any], thinking: bool) -> Iterator[str | int]:
+    role, body = "system" if message["role"] == "developer" else message["role"], list[str | int]([message["content"]])
+    if role == "system" and message.get("tools"):
+        return _message(_MORE_TOOLS.format(_compact(message["tools"])), role=role, type="tool-declare")
+    if role == "assistant":
+        body = [*_thought(message) * thinking, *_element("response", *body)]
+        if calls := message.get("tool_calls"):
+            body += _element("tools", *(x for i, call in enumerate(calls, 1) for x in _call(i, call["function"])))
+    return _message(*body, role=role, **{"name": message["name"]} if message.get("name") else {})
+
+
+def _results(run: list[Mapping[str, Any]], calls: Sequence[Mapping[str, Any]], earlier: int) -> Iterator[str | int]:
+    """In the order of their calls if each has one's id, and otherwise as they came. `earlier` ones have been shown."""
+    ids = [call["id"] for call in calls]
+    if all(each.get("tool_call_id") in ids for each in run):
+        placed = sorted(((ids.index(each["tool_call_id"]), each) for each in run), key=lambda pair: pair[0])
+        run = [{**each, "name": calls[place]["function"]["name"]} for place, each in placed]
+    for place, result in enumerate(run, earlier):
+        if not (name := result.get("name") or (place < len(calls) and calls[place]["function"]["name"])):
+            raise ChatFormatError("A tool result matches no call. Give it the tool_call_id of one, or a name.")
+        yield from _message(result["content"], role="tool", tool=name, index=place + 1)
+
+
 def _turns(messages: Sequence[Mapping[str, Any]], thinking: bool) -> Iterator[str | int]:
-    calls: Sequence[Mapping[str, Any]] = ()
-    results: list[tuple[int, str, str]] = []
-    for message in [*messages, {"role": "end"}]:
-        role = "system" if message["role"] == "developer" else message["role"]
+    calls, answered = (), 0
+    for role, group in itertools.groupby(messages, key=lambda message: message["role"]):
+        run = list(group)
         if role == "tool":
-            ids = [call.get("id") for call in calls]
-            place = ids.index(message["tool_call_id"]) if message.get("tool_call_id", "") in ids else len(results)
-            if not (name := calls[place]["function"]["name"] if place < len(calls) else message.get("name")):
-                raise ChatFormatError("A tool result matches no call. Give it the tool_call_id of one, or a name.")
-            results.append((place, name, message["content"]))
-            continue
-        for index, (_, name, content) in enumerate(sorted(results, key=lambda result: result[0]), 1):
-            yield from _message(content, role="tool", tool=name, index=index)
-        if role == "end":
-            return
-        results, body = [], list[str | int]([message["content"]])
+            yield from _results(run, calls, answered)
+            answered += len(run)
+        else:
+            yield from (piece for message in run for piece in _turn(message, thinking))
         if role == "assistant":
-            calls, reasoning = message.get("tool_calls", ()), message.get("reasoning", "")
-            body = [*_element("think", reasoning if reasoning.strip() else "")] * thinking + [
-                *_element("response", *body)
-            ]
-            if calls:
-                body += _element("tools", *(x for i, call in enumerate(calls, 1) for x in _call(i, call["function"])))
-        yield from _message(*body, role=role, **{"name": message["name"]} if message.get("name") else {})
+            calls, answered = run[-1].get("tool_calls", ()), 0
 
 
 class KimiRenderer(Renderer):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def render(self, chat: Conversation) -> list[int]:
+    def encode(self, pieces: Iterable[str | int]) -> list[int]:
         """Users' text never becomes a marker."""
-        markers = [self._tokenizer.added[marker] for marker in Kimi.markers]
-        pieces = self._pieces(chat)
+        markers = [self._tokenizer.added[marker] for marker in TOKENS]
         return [i for x in pieces for i in ([markers[x]] if isinstance(x, int) else self._tokenizer.encode_plain(x))]
 
-    def _pieces(self, chat: Conversation) -> Iterator[str | int]:
+    def pieces(self, chat: Conversation) -> Iterator[str | int]:
         options = chat.variables
         if unknown := options.keys() - {"thinking", "enable_thinking", "thinking_effort"}:
             raise ChatFormatError(f"Kimi K3 has no chat_template_kwargs named {min(unknown)!r}. Leave it out.")
@@ -102,12 +121,14 @@ class KimiRenderer(Renderer):
         effort = options.get("thinking_effort", chat.effort or "max")
         if thinking and effort not in _EFFORTS:
             raise ChatFormatError(f"Kimi K3's reasoning effort is none, low, high or max, not {effort!r}.")
+        if chat.continues and chat.messages[-1]["role"] != "assistant":
+            raise ChatFormatError("Kimi K3 can continue only an assistant's message. Leave out continue_final_message.")
         if chat.tools:
             yield from _message(_TOOLS.format(_compact(chat.tools)), role="system", type="tool-declare")
         if thinking:
             yield from _message(_EFFORT.format(effort), role="system", type="thinking-effort")
         yield from _turns(chat.messages[: -1 if chat.continues else None], thinking)
-        if chat.tools and chat.tool_choice in _CHOICES:
+        if chat.tool_choice in _CHOICES:
             notice = _INVOKED.format("tool_choice", chat.tool_choice) + _CHOICES[chat.tool_choice]
             yield from _message(notice, role="system", type="tool-choice")
         if chat.response_format in ("json_object", "json_schema"):
@@ -115,7 +136,8 @@ class KimiRenderer(Renderer):
             notice += _SCHEMA.format(_compact(chat.schema)) * (chat.response_format == "json_schema")
             yield from _message(notice, role="system", type="response-format")
         if chat.continues:
-            yield from (*_opening("message", role="assistant"), *[*_element("think")] * thinking, *_opening("response"))
-            yield chat.messages[-1]["content"]
+            last = chat.messages[-1]
+            yield from (*_opening("message", role="assistant"), *_thought(last) * thinking, *_opening("response"))
+            yield last["content"]
         elif chat.prompts_reply:
             yield from (*_opening("message", role="assistant"), *_opening("think" if thinking else "response"))

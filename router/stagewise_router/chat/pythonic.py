@@ -22,7 +22,7 @@ class _JsonWords(ast.NodeTransformer):
 def _word(cursor: Cursor) -> Reading[str]:
     yield from cursor.spaces()
     word = ""
-    while (letter := (yield from cursor.peek())) and (letter.isalnum() or letter in "_-."):
+    while (letter := (yield from cursor.peek())) and (letter.isalnum() or letter in "_-.:/"):
         word += cursor.take(1)
     return word
 
@@ -100,7 +100,8 @@ def _calls(output: Output) -> Reading[None]:
     else:
         yield from cursor.expect("[")
         while True:
-            yield from _call(output)
+            yield from cursor.spaces()
+            yield from bare_objects(output) if (yield from cursor.sees("{")) else _call(output)
             yield from cursor.spaces()
             yield from cursor.accept(",")
             yield from cursor.spaces()
