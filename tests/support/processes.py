@@ -89,7 +89,7 @@ class Stage(Process):
 
     @property
     def address(self):
-        return self.said(r"listening on (\S+)\n")[1]
+        return self.said(r"listening on ([^\s\"]+)[\n\"]")[1]
 
 
 class Server(Process):
@@ -105,7 +105,7 @@ class Server(Process):
 
     @property
     def url(self):
-        return self.said(r"Starting at (\S+)\n")[1]
+        return self.said(r"Starting at ([^\s\"]+)[\n\"]")[1]
 
     def ready(self):
         self.said("Serving ")
