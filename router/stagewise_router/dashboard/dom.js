@@ -1,0 +1,28 @@
+// Builds elements. A string child always becomes a text node, so nothing from the server is ever parsed as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.flat().filter(Boolean));
+  return element;
+}
+
+export const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const classes = (...names) => names.filter(Boolean).join(" ");
+
+/** Replaces only the nodes that differ, so that a refresh keeps the selection and is not read aloud again. */
+export function show(parent, ...children) {
+  const wanted = [...html("div", {}, ...children).childNodes];
+  wanted.forEach((node, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(node);
+    else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
+    else if (!old.isEqualNode(node)) show(old, ...node.childNodes);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}

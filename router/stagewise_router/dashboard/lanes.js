@@ -1,0 +1,104 @@
+// Draws steps as they fall from the router through one lane per stage, and back to the router.
+
+import { classes, svg } from "./dom.js";
+import { count, duration, percent } from "./format.js";
+
+const TOP = 8;
+const AXIS = 26;
+const TICK_PIXELS = 90;
+
+/** Where times and lanes lie, in pixels. */
+function layOut(width, lanes, end, span) {
+  const roomy = lanes <= 6;
+  const [bar, gap] = roomy ? [lanes <= 3 ? 32 : 26, 22] : [14, 12];
+  const left = roomy ? 78 : 132;
+  const top = (rank) => TOP + gap + rank * (bar + gap);
+  const x = (time) => width - ((end - time) / span) * (width - left);
+  return { roomy, bar, gap, left, width, span, top, bottom: top(lanes), x };
+}
+
+/** Never too thin to see, and parted from its neighbour when there is room. */
+function box(name, from, to, y, height) {
+  return svg("rect", { class: name, x: from, y, width: Math.max(1, to - from - 1), height, rx: 2 });
+}
+
+function describe({ number, tokens, prompt_tokens: prompt, sent, stages, returned }) {
+  const visits = stages.map(
+    ([received, started, computed], rank) =>
+      `Stage ${rank}: waited ${duration(started - received)}, computed ${duration(computed - started)}`,
+  );
+  const head = `Step ${number}: ${count(tokens, "token")}, ${prompt} of prompts, ${duration(returned - sent)} in all`;
+  return [head, ...visits].join("\n");
+}
+
+function drawStep(step, { x, top, bar, bottom }, slowestLink) {
+  const shapes = [];
+  let leaving = `M${x(step.sent)},${TOP}`;
+  const arrive = (index, time, y) => {
+    const name = classes("hop", index === slowestLink && "slowest");
+    shapes.push(svg("path", { class: name, d: `${leaving}L${x(time)},${y}` }));
+  };
+  step.stages.forEach(([received, started, computed, sent], rank) => {
+    const y = top(rank);
+    arrive(rank, received, y - 4);
+    if (x(started) - x(received) >= 2) shapes.push(box("wait", x(received), x(started) + 1, y - 5, 3));
+    shapes.push(box("compute", x(started), x(computed), y, bar));
+    leaving = `M${x(computed)},${y + bar}H${x(sent)}`;
+  });
+  arrive(step.stages.length, step.returned, bottom);
+  const kind = step.prompt_tokens ? "prompt" : "decode";
+  const attributes = { class: classes("step", kind, step.number % 2 && "odd"), "data-number": step.number };
+  return svg("g", attributes, svg("title", {}, describe(step)), shapes);
+}
+
+const label = (text, y, name, x = 0) => svg("text", { class: name, x, y }, text);
+const rule = (d) => svg("path", { class: "rule", d });
+
+function laneLabels(rank, { roomy, top, bar }, pace) {
+  const part = pace?.stages[rank];
+  const name = classes("name", part && part.name === pace.slowest && "slowest");
+  const middle = top(rank) + bar / 2;
+  const busy = part && `${percent(part.busy)} busy`;
+  return roomy
+    ? [label(`Stage ${rank}`, middle - 7, name), label(busy, middle + 8, "")]
+    : [label(`Stage ${rank}`, middle, name), label(busy, middle, "", 66)];
+}
+
+function ticks({ width, left, span, bottom }) {
+  const least = (span * TICK_PIXELS) / (width - left);
+  const every = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
+  return Array.from({ length: Math.floor(span / every) + 1 }, (_, index) => {
+    const x = width - 0.5 - ((index * every) / span) * (width - left);
+    const text = index ? `−${duration(index * every)}` : "0";
+    return svg("g", {}, rule(`M${x},${TOP}V${bottom + 5}`), label(text, bottom + 16, "tick", x));
+  });
+}
+
+/** Shows the `span` seconds up to the last step's return. */
+export function drawLanes(chart, steps, pace, span) {
+  const [first, last] = [steps[0], steps.at(-1)];
+  const layout = layOut(chart.getBoundingClientRect().width, last.stages.length, last.returned, span);
+  const { x, left, width, top, bar, gap, bottom } = layout;
+  if (width <= left) return;
+  const slowestLink = pace?.links.findIndex((link) => link.name === pace.slowest) ?? -1;
+  const slowestStage = pace?.stages.findIndex((stage) => stage.name === pace.slowest) ?? -1;
+  const band = (from, y, height) => svg("rect", { class: "band", x: from, y, width: width - from, height, rx: 5 });
+  // A lane is idle only between known steps. Older ones are forgotten, and newer ones have not come back yet.
+  const tracks = first.stages.map(([, started], rank) => {
+    const [, , computed] = last.stages[rank];
+    return box("idle", x(started), x(computed), top(rank), bar);
+  });
+  const inView = steps.filter((step) => x(step.returned) > left).map((step) => drawStep(step, layout, slowestLink));
+  const height = bottom + AXIS;
+  const plot = { x: left, width: width - left, height, viewBox: `${left} 0 ${width - left} ${height}` };
+  const parts = [
+    slowestStage >= 0 && band(-6, top(slowestStage) - 6, bar + 12),
+    slowestLink >= 0 && band(left, top(slowestLink) - gap, gap),
+    ticks(layout),
+    [TOP, bottom].flatMap((y) => [label("Router", y, ""), rule(`M${left},${y}H${width}`)]),
+    last.stages.flatMap((_, rank) => laneLabels(rank, layout, pace)),
+    svg("svg", plot, tracks, inView),
+  ];
+  chart.setAttribute("height", height);
+  chart.replaceChildren(svg("g", {}, ...parts));
+}

@@ -1,0 +1,110 @@
+// The router and its stages as cards, each followed by the link that leaves it.
+
+import { byId, classes, html, show } from "./dom.js";
+import { bytes, count, duration, percent } from "./format.js";
+
+const pill = (state) => html("span", { class: "pill", "data-state": state }, state);
+const address = (text) => html("p", { class: "address" }, text.split(/(?=:\d+$)/).map((x) => html("span", {}, x)));
+const aside = (text) => html("span", { class: "aside quiet" }, ` · ${text}`);
+const device = (stage) => [stage.device, stage.device_description].filter(Boolean).join(" · ");
+const meter = (label, value, max) => html("progress", { value, max, "aria-label": label });
+
+const fact = (name, ...value) =>
+  value[0] ? [html("dt", {}, name), html("dd", { "data-fact": name.toLowerCase() }, ...value)] : [];
+
+/** "cpu" if every layer has the same, or else "flash_attn ×6, triton ×2". */
+function backends(byLayer) {
+  const layers = Object.values(byLayer);
+  const names = [...new Set(layers)];
+  const tally = (name) => `${name} ×${layers.filter((each) => each === name).length}`;
+  return names.length > 1 ? names.map(tally).join(", ") : names[0];
+}
+
+function loading({ phase, done_bytes: done, total_bytes: total }) {
+  return html("p", { class: "loading" }, `${phase} ${bytes(done)} of ${bytes(total)}`, meter(phase, done, total));
+}
+
+function cacheUse({ held_bytes: held, bytes: size }) {
+  return size ? [`${percent(held / size)} of ${bytes(size)}`, meter("Cache in use", held, size)] : [];
+}
+
+function stageCard(stage, pace, slowest) {
+  const { layers, cache } = stage;
+  const facts = [
+    fact("Layers", layers && `${layers[0]}:${layers[1]}`, aside(bytes(stage.weight_bytes))),
+    fact("Backend", backends(stage.backends)),
+    fact("Step", pace && duration(pace.seconds), pace && aside(`${percent(pace.busy)} busy`)),
+    fact("Cache", ...(cache ? cacheUse(cache) : [])),
+  ];
+  return html(
+    "article",
+    { class: classes("card stage", slowest && "slowest"), "data-state": stage.state },
+    html("header", {}, html("h3", {}, `Stage ${stage.rank}`), pill(stage.state)),
+    address(stage.address),
+    html("p", { class: "quiet", "data-fact": "device" }, device(stage)),
+    html("dl", {}, ...facts),
+    stage.progress && loading(stage.progress),
+    stage.state === "waiting" && !stage.error && html("p", { class: "quiet" }, "It has not answered yet."),
+    stage.error && html("p", { class: "error" }, `It ${stage.error}`),
+  );
+}
+
+function routerCard(status) {
+  const pages = (status.cache_groups ?? []).map(({ kind, held, cached, pages: total }, _, groups) => {
+    const title = `${held} of ${total} pages held, and ${cached} more cached`;
+    return html("span", { title }, percent(held / total), groups.length > 1 && ` (${kind})`);
+  });
+  const facts = status.requests && [
+    fact("In flight", count(status.steps_in_flight, "step")),
+    fact("Pages held", ...pages),
+    fact("Preempted", `${status.preemptions}`),
+    fact("Recoveries", `${status.recoveries}`),
+  ];
+  return html(
+    "article",
+    { class: "card router" },
+    html("header", {}, html("h3", {}, "Router")),
+    address(location.host),
+    html("dl", {}, ...(facts ?? [])),
+  );
+}
+
+function link(pace, slowest, broken) {
+  const labels = pace ? [html("b", {}, duration(pace.seconds)), html("span", {}, bytes(pace.bytes))] : [];
+  const name = classes("link", slowest && "slowest", broken && "broken");
+  return html("div", { class: name, title: pace?.name ?? "" }, labels);
+}
+
+function spare(stage) {
+  return html(
+    "li",
+    {},
+    html("b", {}, "Spare"),
+    address(stage.address),
+    pill(stage.state),
+    html("span", { class: stage.error ? "error" : "quiet" }, stage.error ? `It ${stage.error}` : device(stage)),
+  );
+}
+
+function verdict(pace) {
+  const { name, seconds } = [...pace.stages, ...pace.links].find((part) => part.name === pace.slowest);
+  const age = pace.seconds_ago > 5 ? `, as of ${duration(pace.seconds_ago)} ago` : "";
+  return ["Slowest: ", html("b", { class: "slowest" }, name), `, at ${duration(seconds)} a step${age}`];
+}
+
+export function showRing(status) {
+  const { stages } = status;
+  // During an outage the pace is the old ring's, whose members may since have changed places.
+  const pace = status.error ? null : status.pace;
+  const isSlowest = (part) => part && part.name === pace.slowest;
+  const isDown = (stage) => ["failed", "waiting"].includes(stage?.state);
+  const cards = stages.map((stage, rank) => stageCard(stage, pace?.stages[rank], isSlowest(pace?.stages[rank])));
+  const cells = [routerCard(status), ...cards].map((card, index) => {
+    const onward = pace?.links[index];
+    return html("li", {}, card, link(onward, isSlowest(onward), isDown(stages[index - 1]) || isDown(stages[index])));
+  });
+  byId("ring").parentElement.style.setProperty("--cards", cells.length);
+  show(byId("ring"), cells);
+  show(byId("spares"), status.spares.map(spare));
+  show(byId("verdict"), pace && verdict(pace));
+}
