@@ -4,7 +4,9 @@ import shlex
 
 import pytest
 
+from support import quantized
 from support.processes import Server
+from support.reference import Reference, random_prompt
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,22 @@ def test_the_command_serves(model, tmp_path, command, stage_count, notice):
         assert server.ready().complete([5], 2)["usage"]["completion_tokens"] == 2
         assert len(server.status()["stages"]) == stage_count
         assert notice in server.output
+
+
+def test_the_awq_command_serves_on_four_stages(tmp_path):
+    """All of it but --attention-backend FLASH_ATTN, which the next test covers."""
+    with quantized.AutoRound() as packer:
+        sizes = dict(hidden_size=192, intermediate_size=192, num_hidden_layers=4, max_position_embeddings=16384)
+        folder, twin = quantized.build(tmp_path, packer.awq(), **sizes)
+    flags = (
+        "--tensor-parallel-size 1 --pipeline-parallel-size 4 --distributed-executor-backend ray "
+        "--quantization awq_marlin --max-model-len 8192 --trust-remote-code --device cpu"
+    )
+    with Server("serve", folder, *flags.split()) as server:
+        Reference(twin).check(prompt := random_prompt(40), server.ready().complete(prompt))
+        assert len(server.status()["stages"]) == 4
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 8192
+        assert "--quantization awq_marlin has no effect" in server.output
 
 
 def test_a_backend_that_the_machine_lacks_is_named(model):

@@ -1,8 +1,11 @@
 """Other projects' clients against a real model. They are heavy to install, so `make clients` runs them outside CI."""
 
 import json
+import os
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import lm_eval
 import pytest
@@ -12,6 +15,10 @@ from lm_eval.tasks import TaskManager
 from support.processes import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{# <tool_call></think> #}{{ tools | length if tools }}{{ enable_thinking }}"
+    "{% for m in messages %}{{ m.role }}{{ m.content }}{{ m.get('tool_calls', 0) | tojson }}{% endfor %}"
+)
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Bhutan": "Thimphu"}
 
 
@@ -55,8 +62,14 @@ def test_langchain(server):
     assert "".join(chunk.content for chunk in client.stream(question)) == whole
 
 
-def test_schemathesis_finds_no_server_error(model, tmp_path):
-    with Server("serve", model, "--device", "cpu", "--stages", 1, "--max-model-len", 64) as server:
-        flags = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "0", "--phases", "fuzzing"]
+def test_schemathesis_reaches_generation_and_finds_no_server_error(model, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    with Server("serve", model, "--device", "cpu", "--stages", 1, "--chat-template", template) as server:
+        flags = ["--max-examples", "60", "--seed", "0", "--phases", "fuzzing"]
+        flags += ["--checks", "not_a_server_error,generation_does_not_fail", "--suppress-health-check", "all"]
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.ready().url}/openapi.json", *flags]
-        assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 0
+        env = os.environ | {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzing_hooks.py"))}
+        assert subprocess.run(command, cwd=tmp_path, env=env, check=False).returncode == 0
+    outcomes = Counter((tmp_path / "outcomes").read_text().splitlines())
+    print(outcomes)
+    assert min(outcomes[f"/v1/{route} 200"] for route in ("completions", "chat/completions")) >= 30

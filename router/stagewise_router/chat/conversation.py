@@ -100,7 +100,7 @@ class TemplateRenderer(Renderer):
 def _takes_arguments_as_text(template: str, tokenizer: Tokenizer) -> bool:
     """Most templates take a call's arguments apart. DeepSeek's add them to a string, and some print them."""
     call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"probe": 1}}}
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    messages: Any = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     try:
         rendered: Any = render_jinja_template([messages], chat_template=template, **tokenizer.named_tokens)
     except Exception as error:  # Any other failure is for a real request to report.
