@@ -6,7 +6,7 @@ GENERATOR := .venv-proto/.installed
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/*.proto
 
-.PHONY: install serve test simulate lint proto proto-check bench chaos clients gpu-check
+.PHONY: install serve test simulate lint proto proto-check bench chaos clients images gpu-check
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ chaos: $(INSTALLED)
 clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[clients]'
 	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
+
+images: $(INSTALLED)
+	$(BIN)/pytest tests/deploy/check_images.py $(ARGS)
 
 # Installs nothing, so that it runs offline in any environment that has the dependencies.
 gpu-check:

@@ -1,4 +1,4 @@
-"""Starts the stages of `stagewise serve` on this machine, and sees that none outlives it."""
+"""Starts the stages of `stagewise serve` and `stagewise node` on this machine, and sees that none outlives it."""
 
 import ctypes
 import os
@@ -42,13 +42,13 @@ def _count_gpus() -> int:
     return int(answer) if answer.isdecimal() else 0
 
 
-def assign_devices(device: str, stages: int | None) -> list[str]:
+def assign_devices(device: str, stages: int | None, cpu_stages: int = _CPU_STAGES) -> list[str]:
     gpus = _count_gpus() if device in ("auto", "cuda") else 0
     if gpus:
         count = stages or gpus
         return [f"cuda:{rank * min(gpus, count) // count}" for rank in range(count)]
     device = "cpu" if device == "auto" else device
-    return [device] * (stages or (_CPU_STAGES if device == "cpu" else 1))
+    return [device] * (stages or (cpu_stages if device == "cpu" else 1))
 
 
 def share_cores(cores: int, stages: int) -> list[int]:
@@ -73,10 +73,17 @@ class RemoteStages:
         """That is for their own hosts."""
 
 
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    listen: Address
+    flags: Sequence[str]
+
+
 class LocalStages:
-    def __init__(self, flags: Sequence[Sequence[str]], token: str | None) -> None:
+    def __init__(self, launches: Sequence[Launch], token: str | None) -> None:
         self.processes: list[subprocess.Popen[str]] = []
-        self._flags, self._addresses = flags, list[Address]()
+        self._launches, self._addresses = launches, list[Address]()
         # The stages' settings come from here alone.
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith("STAGEWISE_")}
         self._environment |= {"STAGEWISE_TOKEN": token} if token else {}
@@ -84,8 +91,9 @@ class LocalStages:
     def start(self, rank: int, address: Address) -> "subprocess.Popen[str]":
         # A stage exits when its standard input closes, which happens even if this process is killed.
         # In a session of its own, it does not see Ctrl-C before the router has told its clients.
+        flags = [*self._launches[rank].flags, *["--log-format", "json"] * _logs.is_json()]
         return subprocess.Popen(
-            [*_PYTHON, "-m", "stagewise", "stage", "--listen", str(address), "--supervised", *self._flags[rank]],
+            [*_PYTHON, "-m", "stagewise", "stage", "--listen", str(address), "--supervised", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -107,33 +115,35 @@ class LocalStages:
                 self.processes[rank] = self.start(rank, self._addresses[rank])
 
     def obituary(self) -> str | None:
-        for rank, process in enumerate(self.processes):
+        for stage, process in zip(self._launches, self.processes, strict=True):
             if process.poll() == -signal.SIGKILL:
-                return f"Stage {rank} was killed, perhaps for lack of memory. Free some, or lower --kv-cache-tokens."
+                return f"{stage.name} was killed, perhaps for lack of memory. Free some, or lower --kv-cache-tokens."
             if process.returncode is not None:
                 said = process.stdout.read().strip() if process.stdout else ""
                 why = "Its messages, if any, are above." if not said or said.startswith(READY) else said
-                return f"Stage {rank} exited with status {process.returncode}. {why}"
+                return f"{stage.name} exited with status {process.returncode}. {why}"
         return None
 
-    @staticmethod
-    def _address(rank: int, process: "subprocess.Popen[str]") -> Address:
+    def _address(self, rank: int, process: "subprocess.Popen[str]") -> Address:
         said = ""
         for line in process.stdout or ():
             if line.startswith(READY):
                 return Address.parse(line.removeprefix(READY))
             said = line.strip()
-        raise StagewiseError(said or f"Stage {rank} exited with status {process.wait()} while starting.")
+        raise StagewiseError(said or f"{self._launches[rank].name} exited with status {process.wait()} while starting.")
+
+
+def device_flags(devices: Sequence[str], cores: int | None) -> list[list[str]]:
+    shares = zip(devices, share_cores(cores or usable_cores(), len(devices)), strict=True)
+    return [["--device", device, "--threads", str(threads)] for device, threads in shares]
 
 
 @contextmanager
-def launch(devices: Sequence[str], cores: int, token: str | None) -> Iterator[LocalStages]:
-    shares = zip(devices, share_cores(cores, len(devices)), strict=True)
-    logs = ["--log-format", "json"] * _logs.is_json()
-    stages = LocalStages([["--device", device, "--threads", str(threads), *logs] for device, threads in shares], token)
+def launch(launches: Sequence[Launch], token: str | None) -> Iterator[LocalStages]:
+    stages = LocalStages(launches, token)
     try:
-        for rank in range(len(devices)):
-            stages.processes.append(stages.start(rank, Address("127.0.0.1", 0)))
+        for rank, each in enumerate(launches):
+            stages.processes.append(stages.start(rank, each.listen))
         yield stages
     finally:
         for process in stages.processes:

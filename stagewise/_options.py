@@ -8,17 +8,21 @@ import re
 from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from stagewise import _logs
+from stagewise import _logs, _variables
+from stagewise._node import StageFlags
+from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_router.events import REQUEST_LOG
-from stagewise_router.placement import parse_split
+from stagewise_router.placement import parse_range, parse_split
 from stagewise_router.settings import DEFAULT_RANGES, RouterSettings, sampling_defaults
 
+_Given = TypeVar("_Given")
+_Value = TypeVar("_Value")
 Dtype = StrEnum("Dtype", "auto float32 bfloat16 float16")
 Quantization = StrEnum("Quantization", "int4 fp8")
 CacheDtype = StrEnum("CacheDtype", "auto fp8")
@@ -35,7 +39,19 @@ ToolParser = StrEnum(
 
 def option(name: str, meaning: str, **rules: Any) -> Any:
     """Every flag is also a STAGEWISE_* variable."""
-    return typer.Option(f"--{name}", envvar=f"STAGEWISE_{name.upper().replace('-', '_')}", help=meaning, **rules)
+    return typer.Option(f"--{name}", envvar=_variables.name_of(name), help=meaning, **rules)
+
+
+def parsed(flag: str, parse: Callable[[_Given], _Value], given: _Given) -> _Value:
+    """A parser does not know whose value it was handed."""
+    try:
+        return parse(given)
+    except StagewiseError as error:
+        raise StagewiseError(str(error) if flag in str(error) else f"{flag}: {error}") from error
+
+
+def stage_addresses(stage: list[str] | None, spare: list[str] | None) -> tuple[list[Address], list[Address]]:
+    return parsed("--stage", parse_addresses, stage or []), parsed("--spare", parse_addresses, spare or [])
 
 
 _Command = Callable[..., None]
@@ -45,7 +61,14 @@ BackendFlag = Annotated[
 ]
 Url = Annotated[str, option("url", "The router.")]
 ApiKey = Annotated[str | None, option("api-key", "If the router needs one.")]
-DEFAULT_URL = "http://127.0.0.1:8000"
+Host = Annotated[str, option("host", "Where the API listens.")]
+Port = Annotated[int, option("port", "The API's port.", min=0, max=65535)]
+SslCertfile = Annotated[Path | None, option("ssl-certfile", "Serve HTTPS with this PEM certificate.")]
+Device = Annotated[str, option("device", "auto, cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, option("threads", "CPU threads in all. Default: one per core.", min=1, max=1024)]
+Listen = Annotated[str, option("listen", "HOST:PORT for gRPC.")]
+AddressFile = Annotated[Path | None, option("address-file", "Where `node` lists its stages for `health`.")]
+DEFAULT_URL, DEFAULT_LISTEN = "http://127.0.0.1:8000", "127.0.0.1:50051"
 
 
 def _use_log_format(context: typer.Context, name: str) -> str:
@@ -79,9 +102,11 @@ def _overrides(text: str) -> dict[str, float]:
 
 
 def _settings(
-    model: Annotated[str, typer.Argument(envvar="STAGEWISE_MODEL", help="A Hugging Face name or a folder.")],
-    host: Annotated[str, option("host", "Where the API listens.")] = RouterSettings.host,
-    port: Annotated[int, option("port", "The API's port.", min=0, max=65535)] = RouterSettings.port,
+    model: Annotated[
+        str, typer.Argument(envvar="STAGEWISE_MODEL", help="A Hugging Face name or a folder.", show_default=False)
+    ] = "",
+    host: Host = RouterSettings.host,
+    port: Port = RouterSettings.port,
     grpc_port: Annotated[int | None, option("grpc-port", "Also serve gRPC, on this port.", min=0, max=65535)] = None,
     split: Annotated[str | None, option("split", "Layers per stage, such as 10,12,8. Default: by speed.")] = None,
     dtype: Annotated[Dtype, option("dtype", "Of cache and wire. auto is the checkpoint's.")] = Dtype.auto,
@@ -110,7 +135,7 @@ def _settings(
     load_format: Annotated[LoadFormat, option("load-format", "dummy: random weights, for timing.")] = LoadFormat.auto,
     served_model_name: Annotated[str | None, option("served-model-name", "The model's name in the API.")] = None,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
-    ssl_certfile: Annotated[Path | None, option("ssl-certfile", "Serve HTTPS with this PEM certificate.")] = None,
+    ssl_certfile: SslCertfile = None,
     ssl_keyfile: Annotated[Path | None, option("ssl-keyfile", "Its key.")] = None,
     allowed_origins: Annotated[str, option("allowed-origins", "For CORS, with commas or as a JSON list.")] = "",
     chat_template: Annotated[str | None, option("chat-template", "A Jinja file, or its text.")] = None,
@@ -141,13 +166,15 @@ def _settings(
     log_format: LogFormatFlag = LogFormat.text,
     disable_log_requests: Annotated[bool, option("disable-log-requests", "Log only requests that fail.")] = False,
 ) -> RouterSettings:
+    if not model:  # Typer's own message would not name the variable.
+        raise StagewiseError("MODEL is missing. Give a Hugging Face name or a folder, or set STAGEWISE_MODEL.")
     logging.getLogger(REQUEST_LOG).setLevel(logging.WARNING if disable_log_requests else logging.INFO)
     return RouterSettings(
         model=model,
         host=host,
         port=port,
         grpc_port=grpc_port,
-        split=parse_split(split) if split else None,
+        split=parsed("--split", parse_split, split) if split else None,
         dtype=dtype.value,
         quantization=quantization,
         fp8_cache=kv_cache_dtype is CacheDtype.fp8,
@@ -176,6 +203,33 @@ def _settings(
         resplit_after=resplit_after,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
+    )
+
+
+def _stage_flags(
+    listen: Listen = DEFAULT_LISTEN,
+    device: Device = "auto",
+    threads: Threads = None,
+    layers: Annotated[str | None, option("layers", "Accept only layers A to B-1, written A:B.")] = None,
+    advertise: Annotated[
+        str | None, option("advertise", "HOST:PORT at which the previous stage finds this one.")
+    ] = None,
+    attention_backend: BackendFlag = None,
+    insecure: Annotated[bool, option("insecure", "Listen beyond loopback with no token.")] = False,
+    metrics_port: Annotated[
+        int | None, option("metrics-port", "Serve Prometheus metrics, on the host of --listen.", min=0, max=65535)
+    ] = None,
+    log_format: LogFormatFlag = LogFormat.text,
+) -> StageFlags:
+    return StageFlags(
+        parsed("--listen", Address.parse, listen),
+        device.lower(),
+        threads,
+        parsed("--layers", parse_range, layers) if layers else None,
+        parsed("--advertise", Address.parse, advertise) if advertise else None,
+        attention_backend,
+        insecure,
+        metrics_port,
     )
 
 
@@ -214,4 +268,5 @@ with_router_settings = _taking("settings", _settings)
 with_sizing_settings = _taking(
     "settings", _settings, ["model", *_SIZES.split(), "gpu_memory_utilization", "log_format"]
 )
+with_stage_flags = _taking("flags", _stage_flags)
 with_credentials = _taking("credentials", _credentials)

@@ -1,18 +1,36 @@
 """The commands that look at a running cluster."""
 
 import json
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from stagewise._chat import Chat
 from stagewise._client import Client
-from stagewise._options import DEFAULT_URL, ApiKey, Url, option, with_credentials
+from stagewise._options import (
+    DEFAULT_LISTEN,
+    DEFAULT_URL,
+    AddressFile,
+    ApiKey,
+    Host,
+    Listen,
+    Port,
+    SslCertfile,
+    Url,
+    option,
+    parsed,
+    stage_addresses,
+    with_credentials,
+)
 from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
+from stagewise_router.discovery import Directory
+from stagewise_router.settings import RouterSettings
 
 app = typer.Typer()
+_Role = StrEnum("_Role", "router stages")
 
 
 @app.command("status")
@@ -46,7 +64,7 @@ def _doctor(
     """Check every host and link, from here. Exits with 1 if it finds a fault."""
     from stagewise._doctor import Doctor
 
-    stages, spares = parse_addresses(stage or []), parse_addresses(spare or [])
+    stages, spares = (Directory(entries, credentials).survey() for entries in stage_addresses(stage, spare))
     if not stages:
         try:
             status = Client(url, api_key).get("status")
@@ -54,6 +72,29 @@ def _doctor(
             raise StagewiseError(f"{error} Or name the stages with --stage.") from error
         stages, spares = ([Address.parse(each["address"]) for each in status[role]] for role in ("stages", "spares"))
     raise typer.Exit(not Doctor(stages, spares, credentials).examine())
+
+
+@app.command("health")
+@with_credentials
+def _check_health(
+    credentials: Credentials,
+    of: Annotated[_Role, typer.Argument(help="What to check.")],
+    host: Host = RouterSettings.host,
+    port: Port = RouterSettings.port,
+    ssl_certfile: SslCertfile = None,
+    listen: Listen = DEFAULT_LISTEN,
+    address_file: AddressFile = None,
+) -> None:
+    """Check this host's router or stages, given the settings that they were started with. Exits with 1 if unwell."""
+    from stagewise import _health
+
+    if of is _Role.router:
+        _health.check_router(Address(host, port), https=bool(ssl_certfile))
+    else:
+        listed = address_file.read_text() if address_file and address_file.is_file() else ""
+        for address in parse_addresses([listed]) or [parsed("--listen", Address.parse, listen)]:
+            _health.check_stage(address, credentials)
+    print("ok")
 
 
 @app.command("chat")

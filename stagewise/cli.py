@@ -7,27 +7,28 @@ import socket
 import sys
 import threading
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from stagewise import _launcher, _logs, _tools, _vllm
+from stagewise import _launcher, _logs, _node, _tools, _variables, _vllm
 from stagewise._options import (
-    BackendFlag,
-    LogFormat,
-    LogFormatFlag,
+    AddressFile,
+    Device,
+    Threads,
     Token,
     option,
+    stage_addresses,
     with_credentials,
     with_router_settings,
     with_sizing_settings,
+    with_stage_flags,
 )
 from stagewise_proto import VERSION, files
-from stagewise_proto.channels import Address, parse_addresses
+from stagewise_proto.channels import MAX_LOCAL_STAGES, Address, is_ip
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router.placement import parse_range
 from stagewise_router.settings import RouterSettings
 
 __all__ = ["main"]
@@ -35,8 +36,6 @@ __all__ = ["main"]
 _app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _app.add_typer(_tools.app)
 _log = logging.getLogger(__name__)
-_Device = Annotated[str, option("device", "auto, cpu, cuda or cuda:N.")]
-_Threads = Annotated[int | None, option("threads", "CPU threads in all. Default: one per core.", min=1, max=1024)]
 
 
 def _show_version(asked: bool) -> None:
@@ -56,17 +55,23 @@ def _stagewise(
 @with_router_settings
 def _serve(
     settings: RouterSettings,
-    stages: Annotated[int | None, option("stages", "Default: one per GPU, or two on CPU.", min=1, max=64)] = None,
-    device: _Device = "auto",
-    threads: _Threads = None,
+    stages: Annotated[
+        int | None, option("stages", "Default: one per GPU, or two on CPU.", min=1, max=MAX_LOCAL_STAGES)
+    ] = None,
+    device: Device = "auto",
+    threads: Threads = None,
     token: Token = None,
 ) -> None:
     """Run a router and its stages on this machine."""
     settings = replace(settings, credentials=Credentials(token))
-    _check_stage_count(settings, stages)
+    settings.check_stage_count(stages)
     listener, source = _listen(settings), files.pin(settings.model)
     devices = _launcher.assign_devices(device, len(settings.split) if settings.split else stages)
-    with _launcher.launch(devices, threads or _launcher.usable_cores(), token) as local:
+    launches = [
+        _launcher.Launch(f"Stage {rank}", Address("127.0.0.1", 0), [*flags, "--quiet"])
+        for rank, flags in enumerate(_launcher.device_flags(devices, threads))
+    ]
+    with _launcher.launch(launches, token) as local:
         _route(settings, source, listener, local)
 
 
@@ -76,20 +81,25 @@ def _serve(
 def _router(
     settings: RouterSettings,
     credentials: Credentials,
-    stage: Annotated[list[str], option("stage", "HOST:PORT of each stage, in ring order. Repeat it, or use commas.")],
+    stage: Annotated[
+        list[str], option("stage", "HOST, HOST:PORT or HOST:FIRST-LAST, in ring order. Repeat it, or use commas.")
+    ],
     spare: Annotated[
         list[str] | None, option("spare", "HOST:PORT of stages that stand by to replace a lost one.")
     ] = None,
+    min_stages: Annotated[int, option("min-stages", "Wait until the DNS names in --stage give this many.", min=1)] = 1,
 ) -> None:
     """Run the router over stages that run elsewhere."""
-    settings, addresses = replace(settings, credentials=credentials), parse_addresses(stage)
+    settings = replace(settings, credentials=credentials, min_stages=min_stages)
+    addresses, spares = stage_addresses(stage, spare)
     if not addresses:
         raise StagewiseError("--stage is empty. Give each stage's HOST:PORT.")
-    _check_stage_count(settings, len(addresses))
+    if all(is_ip(address.host) for address in addresses):  # Only a name can stand for more.
+        settings.check_stage_count(len(addresses))
+        if len(addresses) < min_stages:
+            raise StagewiseError(f"--min-stages is {min_stages}, but --stage lists {len(addresses)}. Change either.")
     listener = _listen(settings)
-    _route(
-        settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses, parse_addresses(spare or []))
-    )
+    _route(settings, files.pin(settings.model), listener, _launcher.RemoteStages(addresses, spares))
 
 
 @_app.command("plan")
@@ -101,39 +111,40 @@ def _plan(
     from stagewise import _plan
 
     sizes = _plan.parse_memory(memory)
-    _check_stage_count(settings, len(sizes))
+    settings.check_stage_count(len(sizes))
     _plan.show(settings, sizes)
+
+
+@_app.command("node")
+@with_credentials
+@with_stage_flags
+def _run_node(
+    flags: _node.StageFlags,
+    credentials: Credentials,
+    stages: Annotated[
+        int | None, option("stages", "Default: one per GPU, or one on CPU.", min=1, max=MAX_LOCAL_STAGES)
+    ] = None,
+    address_file: AddressFile = None,
+) -> None:
+    """Run a stage for each GPU of this host, on consecutive ports, and restart any that dies."""
+    flags.check_guarded(credentials)
+    _node.run(flags, credentials, stages, address_file)
 
 
 @_app.command("stage")
 @with_credentials
+@with_stage_flags
 def _stage(
+    flags: _node.StageFlags,
     credentials: Credentials,
-    listen: Annotated[str, option("listen", "HOST:PORT for gRPC.")] = "127.0.0.1:50051",
-    device: _Device = "auto",
-    threads: _Threads = None,
-    layers: Annotated[str | None, option("layers", "Accept only layers A to B-1, written A:B.")] = None,
-    advertise: Annotated[
-        str | None, option("advertise", "HOST:PORT at which the previous stage finds this one.")
-    ] = None,
-    attention_backend: BackendFlag = None,
-    insecure: Annotated[bool, option("insecure", "Listen beyond loopback with no token.")] = False,
-    metrics_port: Annotated[
-        int | None, option("metrics-port", "Serve Prometheus metrics, on the host of --listen.", min=0, max=65535)
-    ] = None,
-    log_format: LogFormatFlag = LogFormat.text,
     supervised: Annotated[bool, typer.Option("--supervised", hidden=True)] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:
     """Run one stage server. A router tells it which model and layers to load."""
-    address, pinned = Address.parse(listen), parse_range(layers) if layers else None
-    advertised = Address.parse(advertise) if advertise else None
-    if not (address.is_loopback or insecure or credentials.token or credentials.mutual):
-        raise StagewiseError(
-            f"Anyone who can reach {address} could use this stage. "
-            "Set STAGEWISE_TOKEN to one secret on every host, or add --insecure if you trust the whole network."
-        )
-    if supervised:  # The router reports for its own stages.
+    flags.check_guarded(credentials)
+    if quiet:  # The router of `serve` reports for its own stages.
         logging.getLogger("stagewise_stage.service").setLevel(logging.ERROR)
+    if supervised:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))  # Threads in a kernel or a download cannot be joined.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -143,14 +154,14 @@ def _stage(
 
     try:
         settings = StageSettings(
-            address,
-            device,
-            threads or _launcher.usable_cores(),
-            pinned,
-            advertised,
-            attention_backend,
+            flags.listen,
+            flags.device,
+            flags.threads or _launcher.usable_cores(),
+            flags.layers,
+            flags.advertise,
+            flags.attention_backend,
             credentials,
-            metrics_port,
+            flags.metrics_port,
         )
         running, address = server.start(settings)
     except StagewiseError as error:
@@ -169,11 +180,6 @@ def _exit_with_parent() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(0)
-
-
-def _check_stage_count(settings: RouterSettings, stages: int | None) -> None:
-    if settings.split and stages and len(settings.split) != stages:
-        raise StagewiseError(f"--split has {len(settings.split)} parts for {stages} stages. Give one for each stage.")
 
 
 def _listen(settings: RouterSettings) -> socket.socket:
@@ -206,11 +212,18 @@ def _route(
 
 def main() -> None:
     _logs.configure(as_json=False)
+    # gRPC's own resolver reads /etc/hosts differently from the system's, and knows no .local names.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     notices: list[str] = []
     try:
-        _app(_vllm.translate(sys.argv[1:], notices.append), prog_name="stagewise", obj=notices)
+        _variables.tidy(os.environ)
+        command: Any = typer.main.get_command(_app)
+        known = {flag.envvar for each in command.commands.values() for flag in each.params if flag.envvar}
+        notices += _variables.misspelt(os.environ, known)
+        command(_vllm.translate(sys.argv[1:], notices.append), prog_name="stagewise", obj=notices)
     except StagewiseError as error:
+        message = _variables.explain(str(error), os.environ, sys.argv)
         if not _logs.is_json():
-            sys.exit(f"Error: {error}")
-        _log.critical("%s", error)
+            sys.exit(f"Error: {message}")
+        _log.critical("%s", message)
         sys.exit(1)

@@ -1,13 +1,15 @@
 """Addresses, and the gRPC options that both ends of a connection must agree on."""
 
 import ipaddress
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stagewise_proto.errors import StagewiseError
 
-DEFAULT_TIMEOUT = 5.0
+DEFAULT_TIMEOUT, DEFAULT_PORT = 5.0, 50051
+MAX_LOCAL_STAGES = 64
 
 _SHARED = (
     ("grpc.keepalive_permit_without_calls", 1),
@@ -47,6 +49,14 @@ def favour_latency() -> None:
     sys.setswitchinterval(0.0002)
 
 
+def is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Address:
     host: str
@@ -54,21 +64,41 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        host, _, port = text.strip().rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-            raise StagewiseError(f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:50051.")
-        return cls(host.strip("[]"), int(port))
+        if is_ip(text := text.strip()):
+            return cls(text, DEFAULT_PORT)
+        match = re.fullmatch(r"(?:\[(.+)\]|((?:[\w-]+\.)*[\w-]+\.?))(?::(\d{1,5}))?", text)
+        if match:
+            host, port = match[1] or match[2], int(match[3] or DEFAULT_PORT)
+            # No name ends in a number: that is a port on its own, or a mistyped IP address.
+            is_name = match[2] and not host.rstrip(".").rpartition(".")[2].isdecimal()
+            if (is_name or is_ip(host)) and port <= 65535:
+                return cls(host, port)
+        raise StagewiseError(f"{text!r} is not an address. Write HOST or HOST:PORT, such as 10.0.0.1:{DEFAULT_PORT}.")
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return ipaddress.ip_address(self.host).is_loopback if is_ip(self.host) else self.host == "localhost"
+
+    def shifted(self, ports: int) -> "Address":
+        """Port 0, which stands for any, stays."""
+        if self.port + ports > 65535:
+            raise StagewiseError(f"There are no {ports} ports after {self}. Start from a lower one.")
+        return Address(self.host, self.port and self.port + ports)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def parse_addresses(entries: Iterable[str]) -> list[Address]:
-    return [Address.parse(text) for entry in entries for text in entry.split(",") if text.strip()]
+    """Lists of HOST, HOST:PORT or HOST:FIRST-LAST."""
+    addresses: list[Address] = []
+    for text in re.findall(r"""[^\s,;"']+""", ",".join(entries)):
+        ports = re.fullmatch(r"(.+:\d+)-(\d{1,5})", text)
+        first = Address.parse(ports[1] if ports else text)
+        count = int(ports[2]) - first.port + 1 if ports else 1
+        if not 0 < count <= MAX_LOCAL_STAGES:
+            raise StagewiseError(
+                f"{text!r} is not a range of 1 to {MAX_LOCAL_STAGES} ports. Write it as in HOST:50051-50054."
+            )
+        addresses += map(first.shifted, range(count))
+    return addresses

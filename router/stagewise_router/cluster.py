@@ -13,6 +13,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import assembly
 from stagewise_router.assembly import Pipeline
+from stagewise_router.discovery import Directory
 from stagewise_router.engine import Engine
 from stagewise_router.lineup import Lineup, Outage, already_loaded
 from stagewise_router.plan import Plan
@@ -23,7 +24,7 @@ from stagewise_router.sizing import DoesNotFit
 from stagewise_router.stages import Stage, StageFault, while_up
 
 _log = logging.getLogger(__name__)
-_REMINDER_SECONDS, _POLL_SECONDS = 10, 0.25
+_REMINDER_SECONDS, _POLL_SECONDS, _DNS_SECONDS = 10, 0.25, 1
 
 
 class _Restored(Exception):
@@ -34,19 +35,23 @@ class Cluster:
     def __init__(
         self, settings: RouterSettings, source: pb.ModelSource, stages: Sequence[Address], spares: Sequence[Address]
     ) -> None:
-        self._settings, self._planner, router_id = settings, Planner(settings, source), secrets.token_hex(8)
-        self._listed = [Stage(address, rank, settings, router_id) for rank, address in enumerate(stages)]
-        self._members = self._listed + [Stage(address, None, settings, router_id) for address in spares]
-        self.stages = self._listed
+        self._settings, self._planner, self._id = settings, Planner(settings, source), secrets.token_hex(8)
+        self._directories = [Directory(entries, settings.credentials) for entries in (stages, spares)]
+        self._list(stages, spares)
         self._changed = asyncio.Event()
-        self._watchers = [asyncio.create_task(stage.watch(self._changed.set)) for stage in self._members]
+        self._watchers: dict[Stage, asyncio.Task[NoReturn]] = {}
+        self._finding = asyncio.create_task(self._find_stages())
+        self._following: asyncio.Task[None] | None = None
         self._ring: Ring | None = None
+        self._is_whole = False
 
     @property
     def spares(self) -> list[Stage]:
         return [stage for stage in self._members if stage not in self.stages]
 
     async def start(self) -> tuple[Pipeline, Ring]:
+        await self._finding
+        self._following = asyncio.create_task(self._follow_dns())
         while True:
             try:
                 return await self._form(await self._plan())
@@ -59,8 +64,9 @@ class Cluster:
     async def supervise(self, engine: Engine, ring: Ring) -> NoReturn:
         settings, outage, lineup = self._settings, None, None
         while True:
-            opened = time.monotonic()
+            opened, self._is_whole = time.monotonic(), True
             fault = await ring.run(engine.on_result)
+            self._is_whole = False
             ring.close()
             now, cause = time.monotonic(), str(fault).rstrip(".")
             _log.error("The ring is broken: %s. Requests wait while it recovers.", cause)
@@ -88,9 +94,46 @@ class Cluster:
     async def close(self) -> None:
         if self._ring:
             self._ring.close()
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        tasks = [task for task in (self._finding, self._following, *self._watchers.values()) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _list(self, stages: Sequence[Address], spares: Sequence[Address]) -> None:
+        self._listed = [Stage(address, rank, self._settings, self._id) for rank, address in enumerate(stages)]
+        self._members = self._listed + [Stage(address, None, self._settings, self._id) for address in spares]
+        self.stages = self._listed
+
+    def _watch(self, stage: Stage) -> None:
+        self._watchers[stage] = asyncio.create_task(stage.watch(self._changed.set))
+
+    async def _find_stages(self) -> None:
+        """Pods enter DNS one by one, so only --min-stages can tell when they are all there."""
+        (listed, standing_by), wanted, said = self._directories, self._settings.min_stages, 0
+        while len(stages := await asyncio.to_thread(listed.survey)) < wanted:
+            if len(stages) != said:
+                said, names = len(stages), ", ".join(map(str, listed.entries))
+                _log.warning("Waiting for --min-stages %d: so far %s gives at most %d.", wanted, names, said)
+            await asyncio.sleep(_DNS_SECONDS)
+        self._settings.check_stage_count(len(stages))
+        self._list(stages, await asyncio.to_thread(standing_by.survey))
+        for stage in self._members:
+            self._watch(stage)
+
+    async def _follow_dns(self) -> None:
+        """A new address joins as a spare, which is how a pod that has no name of its own gets its place back."""
+        while any(directory.can_change for directory in self._directories):
+            await asyncio.sleep(_DNS_SECONDS)
+            found = [each for directory in self._directories for each in await asyncio.to_thread(directory.stages)]
+            for address in found:
+                if all(stage.address != address for stage in self._members):
+                    _log.info("%s has appeared in DNS, and stands by", address)
+                    self._members.append(Stage(address, None, self._settings, self._id))
+                    self._watch(self._members[-1])
+            for spare in self.spares if self._is_whole else ():  # A recovery may still refer to any member.
+                if spare.fault and spare.address not in found:
+                    self._members.remove(spare)
+                    self._watchers.pop(spare).cancel()
 
     async def _plan(self) -> Plan:
         loaded = await self._gather()

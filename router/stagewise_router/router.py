@@ -79,6 +79,9 @@ class Router:
     def _activities(self) -> str:
         return "; ".join(f"{stage} {stage.activity}" for stage in self._cluster.stages)
 
+    def members(self) -> list[Address]:
+        return [stage.address for stage in (*self._cluster.stages, *self._cluster.spares)]
+
     def status(self) -> dict[str, Any]:
         ring = self._serving.engine.ring if self._serving else None
         pace = ring and ring.timeline.summary([f"stage {rank} ({each})" for rank, each in enumerate(ring.addresses)])

@@ -37,6 +37,7 @@ class RouterSettings:
     port: int = 8000
     grpc_port: int | None = None
     split: tuple[range, ...] | None = None
+    min_stages: int = 1
     dtype: str = "auto"
     quantization: str | None = None
     fp8_cache: bool = False
@@ -75,6 +76,10 @@ class RouterSettings:
                 f"--kv-cache-tokens {self.kv_cache_tokens} cannot hold one request of --max-model-len "
                 f"{self.max_model_len}. Raise the first or lower the second."
             )
+
+    def check_stage_count(self, stages: int | None) -> None:
+        if self.split and stages and len(self.split) != stages:
+            raise StagewiseError(f"--split has {len(self.split)} parts for {stages} stages. Give one for each stage.")
 
     def spec(self, source: pb.ModelSource) -> pb.ModelSpec:
         return pb.ModelSpec(

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
@@ -173,6 +173,15 @@ def create_app(router: Router) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/metrics/targets")
+    async def metrics_targets(port_offset: Annotated[int, Query(ge=1, le=65535)] = 100) -> list[Json]:
+        """For Prometheus's HTTP discovery: each stage and spare, whose --metrics-port is this far above its port."""
+        return [
+            {"targets": [str(each.shifted(port_offset))], "labels": {"address": str(each), "host": each.host}}
+            for each in router.members()
+            if each.port + port_offset <= 65535
+        ]
 
     _, bodies = models_json_schema([(each, "validation") for each in _BODIES], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])

@@ -1,0 +1,75 @@
+# One node of a cluster. COMPOSE_PROFILES in .env chooses its services: see .env.example.
+name: stagewise
+
+x-stagewise: &stagewise
+  env_file: .env
+  # The host's own addresses, ports and firewall: no NAT between stages, and no list of ports for each GPU.
+  network_mode: host
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  logging:
+    driver: local # It rotates.
+  volumes:
+    - cache:/cache
+    - ${MODELS_DIR:-./models}:/models:ro
+    - ./tls:/tls:ro
+
+x-stages: &stages
+  <<: *stagewise
+  environment:
+    STAGEWISE_TOKEN: ${STAGEWISE_TOKEN:?set it in .env to one secret, the same on every node}
+    STAGEWISE_METRICS_PORT: ${STAGEWISE_METRICS_PORT-50151}
+
+services:
+  stages:
+    <<: *stages
+    profiles: [gpu]
+    build: { context: .., dockerfile: deploy/Dockerfile, target: cuda }
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+
+  cpu-stages:
+    <<: *stages
+    profiles: [cpu]
+    build: { context: .., dockerfile: deploy/Dockerfile, target: cpu }
+
+  router:
+    <<: *stagewise
+    profiles: [head]
+    build: { context: .., dockerfile: deploy/Dockerfile, target: router }
+    environment:
+      # Loopback, unless there is a key.
+      STAGEWISE_HOST: ${STAGEWISE_HOST:-${STAGEWISE_API_KEY:+0.0.0.0}}
+      STAGEWISE_API_KEY: ${STAGEWISE_API_KEY:-}
+      STAGEWISE_GRPC_PORT: ${STAGEWISE_GRPC_PORT-50050}
+    # So that this node's stages are stopped only after open requests have finished.
+    depends_on:
+      stages: { condition: service_started, required: false }
+      cpu-stages: { condition: service_started, required: false }
+    stop_grace_period: 40s
+
+  prometheus:
+    extends: { file: monitoring/services.yaml, service: prometheus }
+    profiles: [monitoring]
+    network_mode: host
+    extra_hosts: ["router:127.0.0.1"]
+    command:
+      - --config.file=/etc/stagewise/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=127.0.0.1:9090
+
+  grafana:
+    extends: { file: monitoring/services.yaml, service: grafana }
+    profiles: [monitoring]
+    network_mode: host
+    environment:
+      GF_SERVER_HTTP_ADDR: 127.0.0.1
+      PROMETHEUS_URL: http://127.0.0.1:9090
+
+volumes:
+  cache:
+  prometheus:

@@ -1,0 +1,149 @@
+"""Runs what deploy/ describes without Docker: a container is a process with its own volumes and /etc/hosts."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from support.processes import Process
+from support.programs import ROOT, program
+
+DEPLOY = ROOT / "deploy"
+
+
+def dockerfile():
+    """Each stage's parent and its instructions."""
+    stages = {}
+    for line in (DEPLOY / "Dockerfile").read_text().splitlines():
+        word, _, rest = line.partition(" ")
+        if word == "FROM":
+            parent, name = rest.split(" AS ")
+            stages[name] = parent, (instructions := [])
+        elif word.isupper():
+            instructions.append((word, rest))
+    return stages
+
+
+@dataclass
+class Image:
+    environment: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)  # The last of each instruction.
+
+    @classmethod
+    def of(cls, target):
+        if target not in dockerfile():
+            return cls()
+        parent, instructions = dockerfile()[target]
+        image = cls.of(parent)
+        for word, rest in instructions:
+            image.settings[word] = rest
+            image.environment |= dict(pair.split("=", 1) for pair in shlex.split(rest)) if word == "ENV" else {}
+        return image
+
+    def command(self, given=None):
+        return json.loads(self.settings["ENTRYPOINT"]) + (given or json.loads(self.settings["CMD"]))
+
+    @property
+    def health_check(self):
+        return json.loads(self.settings["HEALTHCHECK"].partition(" CMD ")[2])
+
+
+def compose(folder, *flags):
+    """What `docker compose config` makes of the folder, whatever this shell has set."""
+    command = [program("docker-compose"), *flags, "config", "--format", "json"]
+    done = subprocess.run(command, cwd=folder, env={"HOME": str(folder)}, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(done.stderr)
+    return json.loads(done.stdout)["services"]
+
+
+def node_folder(folder, **values):
+    """A copy of deploy/, with the sample .env filled in."""
+    shutil.copytree(DEPLOY, folder, ignore=shutil.ignore_patterns(".env", "models", "tls"))
+    lines = (DEPLOY / ".env.example").read_text().splitlines()
+    kept = [line for line in lines if line.partition("=")[0] not in values]
+    (folder / ".env").write_text("\n".join([*kept, *(f"{name}={value}" for name, value in values.items())]))
+    return folder
+
+
+def certify(folder, *names):
+    """ca.pem, and a host.pem and host.key that it has signed."""
+    folder.mkdir()
+    common = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    for options in (
+        "-subj /CN=ca -keyout ca.key -out ca.pem",
+        "-subj /CN=host -keyout host.key -out host.pem -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+        f" -addext subjectAltName={','.join(names)}",
+    ):
+        subprocess.run(f"{common} {options}".split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def tls_settings(folder):
+    files = {"CERT": "host.pem", "KEY": "host.key", "CA": "ca.pem"}
+    return {f"STAGEWISE_TLS_{name}": f"{folder}/{file}" for name, file in files.items()} | {"STAGEWISE_MUTUAL_TLS": "1"}
+
+
+def with_hosts(hosts, *command):
+    """The file may be rewritten later, as DNS would change. No name server is asked."""
+    order = hosts.with_name("nsswitch.conf")
+    order.write_text("hosts: files\n")
+    script = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
+    return ["unshare", "--mount", "env", "RESOLV_MULTI=on", "sh", "-c", script, "sh", hosts, order, *command]
+
+
+class Container:
+    """Paths under a volume's target are rewritten to its source."""
+
+    def __init__(self, folder, image, environment, mounts=None, hosts=None, programs=None):
+        self.image, self._programs = image, programs or Path(sys.executable).parent
+        self._mounts = {"/home/stagewise": folder, "/cache": folder} | (mounts or {})
+        self._hosts = hosts or folder / "hosts"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._hosts.touch()
+        given = {name: value for name, value in (image.environment | environment).items() if name != "PATH"}
+        self._environment = {name: self._outside(value) for name, value in given.items()}
+
+    def _outside(self, text):
+        targets = "|".join(map(re.escape, self._mounts))
+        return re.sub(rf"(?:^|(?<==))({targets})(?=/|$)", lambda found: str(self._mounts[found[1]]), text)
+
+    def run(self, command):
+        name, *arguments = map(self._outside, command)
+        path = self._programs / name if name == "stagewise" else program(name)
+        return Process(*arguments, command=with_hosts(self._hosts, path), env=self._environment)
+
+    def passes(self, command):
+        with self.run(command) as check:
+            return check.process.wait(60) == 0
+
+    @property
+    def is_healthy(self):
+        return self.passes(self.image.health_check)
+
+
+def start(network, host, folder, service, hosts=""):
+    """One service of `compose`, on a host of the network."""
+    built = "build" in service
+    mounts = {each["target"]: each["source"] for each in service["volumes"] if each["type"] == "bind"}
+    mounts |= {each["target"]: folder for each in service["volumes"] if each["type"] == "volume"}
+    image = Image.of(service["build"]["target"]) if built else Image()
+    container = Container(folder, image, service.get("environment", {}), mounts)
+    extra = (" ".join(reversed(each.split("="))) for each in service.get("extra_hosts", ()))
+    (folder / "hosts").write_text(os.linesep.join([hosts, *extra, ""]))
+    command = image.command(service.get("command")) if built else ["prometheus", *service["command"]]
+    with network.on(host):
+        container.main = network.enter_context(container.run(command))
+    return container
+
+
+def completion(client, prompt):
+    body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 3, "ignore_eos": True}
+    response = client.post("/v1/completions", json=body | {"return_tokens_as_token_ids": True})
+    assert response.status_code == 200, response.text
+    return response.json()

@@ -1,0 +1,156 @@
+"""The Compose files, resolved by Compose itself and run on hosts in network namespaces."""
+
+import json
+import re
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+import yaml
+from containers import DEPLOY, Image, certify, completion, compose, node_folder, start, tls_settings
+
+from support.network import Network
+from support.processes import wait_for
+from support.programs import program
+from support.reference import random_prompt
+
+MONITORING = DEPLOY / "monitoring"
+ADDRESSES = ["10.99.0.1:50051", "10.99.0.2:50051", "10.99.0.2:50052"]
+
+
+@pytest.mark.parametrize(
+    ("profiles", "expected"),
+    [("gpu", "stages"), ("cpu,head", "cpu-stages router"), ("head, monitoring", "grafana prometheus router")],
+)
+def test_profiles_choose_the_services(tmp_path, profiles, expected):
+    services = compose(node_folder(tmp_path / "node", COMPOSE_PROFILES=profiles, STAGEWISE_TOKEN="secret"))
+    assert sorted(services) == expected.split()
+    for service in filter(lambda each: "build" in each, services.values()):
+        image = Image.of(service["build"]["target"])
+        assert int(image.settings["USER"]) > 0
+        (cache,) = (each["target"] for each in service["volumes"] if each["type"] == "volume")
+        assert image.environment["HF_HOME"].startswith(f"{cache}/")
+
+
+def test_nothing_is_open_by_default(tmp_path):
+    with pytest.raises(ValueError, match="STAGEWISE_TOKEN"):
+        compose(node_folder(tmp_path / "blank"))
+    head = compose(node_folder(tmp_path / "head", STAGEWISE_TOKEN="secret"), "--profile", "*")
+    assert not head["router"]["environment"]["STAGEWISE_HOST"]
+    assert "--web.listen-address=127.0.0.1:9090" in head["prometheus"]["command"]
+    assert head["grafana"]["environment"]["GF_SERVER_HTTP_ADDR"] == "127.0.0.1"
+    demo = compose(DEPLOY / "demo", "--profile", "*")
+    published = {name: {port["host_ip"] for port in each["ports"]} for name, each in demo.items() if "ports" in each}
+    assert published == {name: {"127.0.0.1"} for name in ("router", "prometheus", "grafana")}
+
+
+def test_the_alert_rules():
+    for command in ["check", "config", MONITORING / "prometheus.yml"], ["test", "rules", "alerts_test.yml"]:
+        subprocess.run([program("promtool"), *command], cwd=DEPLOY.parent / "tests/deploy", check=True)
+
+
+def test_the_demo(model, reference, tmp_path):
+    (tmp_path / ".env").write_text(f"STAGEWISE_MODEL={model}")
+    services = compose(DEPLOY / "demo", "--env-file", tmp_path / ".env")
+    services["router"]["environment"]["STAGEWISE_DTYPE"] = "float32"
+    numbers = {name: number for number, name in enumerate(services, 1)}
+    hosts = "\n".join(f"10.99.0.{number} {name}" for name, number in numbers.items())
+    with Network([*numbers.values(), 9]) as network, network.on(9):
+        running = {name: start(network, numbers[name], tmp_path / name, each, hosts) for name, each in services.items()}
+        running["router"].main.said("Serving ")
+        with httpx.Client(base_url=f"http://10.99.0.{numbers['router']}:8000", timeout=60, trust_env=False) as client:
+            reference.check([5, 6], completion(client, [5, 6]))
+            assert len(client.get("/status").json()["stages"]) == 3
+
+
+def test_two_nodes_with_tls_and_monitoring(model, reference, tmp_path):
+    """One test, since the cluster takes long to start. The second node has the CPU in place of two GPUs."""
+    shared = {"STAGEWISE_TOKEN": "'of this cluster'"} | tls_settings("/tls")
+    head = node_folder(
+        tmp_path / "head",
+        COMPOSE_PROFILES="cpu,head,monitoring",
+        MODELS_DIR=model.parent,
+        STAGEWISE_MODEL=f'"/models/{model.name}"',
+        STAGEWISE_STAGE="10.99.0.1, 10.99.0.2:50051-50052 \r",
+        STAGEWISE_API_KEY="key",
+        STAGEWISE_DTYPE="float32",
+        **shared,
+    )
+    other = node_folder(tmp_path / "b", COMPOSE_PROFILES="gpu", STAGEWISE_DEVICE="cpu", STAGEWISE_STAGES=2, **shared)
+    (other / "tls").symlink_to(certify(head / "tls", "IP:10.99.0.1", "IP:10.99.0.2"))
+    services = {(1, name): each for name, each in compose(head).items() if name != "grafana"}
+    services |= {(2, name): each for name, each in compose(other).items()}
+
+    with (
+        Network([1, 2]) as network,
+        network.on(1),
+        httpx.Client(base_url="http://10.99.0.1:8000", timeout=90, trust_env=False) as client,
+    ):
+        running = {name: start(network, host, tmp_path / name, each) for (host, name), each in services.items()}
+        cluster = SimpleNamespace(network=network, client=client, node=running["stages"], router=running["router"])
+        cluster.router.main.said("Serving ")
+        assert client.get("/status").status_code == 401
+        client.headers["Authorization"] = "Bearer key"
+        reference.check([5, 6], completion(client, [5, 6]))
+        assert [stage["address"] for stage in client.get("/status").json()["stages"]] == ADDRESSES
+        assert cluster.router.is_healthy
+        assert "gRPC at 0.0.0.0:50050" in cluster.router.main.output
+        check_monitoring(client, compose(head)["grafana"])
+        check_a_dying_stage(cluster, reference)
+
+
+def check_monitoring(client, grafana):
+    mounted = {each["target"]: each["source"] for each in grafana["volumes"]}
+    folder, _, name = grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"].rpartition("/")
+    assert yaml.safe_load((MONITORING / mounted[folder] / "provider.yaml").read_text())["providers"][0]["options"] == {
+        "path": folder
+    }
+    panels = json.loads((MONITORING / mounted[folder] / name).read_text())["panels"]
+    (source,) = yaml.safe_load((MONITORING / "grafana/datasources/prometheus.yaml").read_text())["datasources"]
+    assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
+    url = grafana["environment"][source["url"].removeprefix("$")]
+
+    def ask(query):
+        answer = client.get(f"{url}/api/v1/query", params={"query": query.replace("$__rate_interval", "1m")}).json()
+        return [each["metric"] for each in answer["data"]["result"] if each["value"][1] != "NaN"]
+
+    def stages_scraped_twice():
+        return sorted(each["address"] for each in ask("count_over_time(stagewise_stage_steps_total[1m]) > 1"))
+
+    queries = [(each["expr"], each["legendFormat"]) for panel in panels for each in panel["targets"]]
+    wait_for(lambda: ask("stagewise_steps_total > 0") or time.sleep(0.5), 60)
+    completion(client, random_prompt(40))  # Between two scrapes, so that rates are above zero.
+    wait_for(lambda: stages_scraped_twice() == ADDRESSES or time.sleep(0.5), 60)
+    for query, legend in queries:
+        rows = wait_for(lambda query=query: ask(query) or time.sleep(0.5))
+        assert all(set(re.findall(r"{{(\w+)}}", legend)) <= row.keys() for row in rows), query
+
+    # The rules' own tests make their series up, so see that the cluster really has them.
+    rules = (MONITORING / "alerts.yml").read_text()
+    for selector in set(re.findall(r"\b(?:up\b|stagewise_\w+|vllm:\w+)(?:{[^{}]+})?", rules)):
+        assert ask(selector), selector
+    assert len(ask('up{job="stagewise-stages"} == 1 and on (address) stagewise_member_up == 1')) == 3
+
+
+def check_a_dying_stage(cluster, reference):
+    node = cluster.node.main
+    children = psutil.Process(node.process.pid).children()
+    (second,) = (child for child in children if "0.0.0.0:50052" in child.cmdline())
+    with cluster.network.on(2):
+        assert cluster.node.is_healthy
+        node.process.send_signal(signal.SIGSTOP)  # So that it is not yet restarted.
+        second.kill()
+        assert not cluster.node.is_healthy
+    assert not cluster.router.is_healthy
+    node.process.send_signal(signal.SIGCONT)
+    node.said(r"The stage on cpu \(0.0.0.0:50052\) was killed.* Starting it again")
+    reference.check([7, 8], completion(cluster.client, [7, 8]))
+
+    children = psutil.Process(node.process.pid).children()
+    node.process.terminate()
+    assert node.process.wait(30) == 0
+    assert [child.is_running() for child in children] == [False, False]
