@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workloads import Engine, Prompts, Timing, Workloads, serve
+from workloads import PLAIN, Engine, Prompts, Timing, Workloads, serve
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
@@ -116,7 +116,7 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
 def measure_stagewise(scale: Scale, stages: int, runs: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), scale.config)
-        with serve(folder, "--load-format", "dummy", "--stages", stages, "--device", scale.device) as engine:
+        with serve(folder, "--load-format", "dummy", "--stages", stages, "--device", scale.device, *PLAIN) as engine:
             return run_workloads(engine, scale, runs)
 
 

@@ -4,6 +4,7 @@ The text is Python's language reference, as its standard library carries it, cut
 """
 
 import argparse
+import itertools
 import math
 import os
 import platform
@@ -20,6 +21,7 @@ from stagewise_kernels import selection
 from stagewise_kernels.layout import PagedLayout
 from stagewise_proto import files
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_stage.activations import Int8Encoding
 from stagewise_stage.cache import BackendMap, CacheTensors, Groups
 from stagewise_stage.loading import DTYPES, Loader
 from stagewise_stage.models.base import Batch
@@ -35,21 +37,28 @@ SETTINGS = {
 }
 
 
-def stagewise_logits(spec: pb.ModelSpec) -> Callable[[Tensor], Tensor]:
+def stagewise_logits(spec: pb.ModelSpec, int8_stages: int = 1) -> Callable[[Tensor], Tensor]:
     """For a model of full attention layers, with one page that holds the window."""
     device = torch.device("cpu")
     loader = Loader(spec, device)
     kernels = selection.select(device, DTYPES[loader.dtype], len(os.sched_getaffinity(0)))
     shapes, groups = dict(enumerate(loader.layer_shapes)), Groups(loader.layer_shapes)
-    model, _ = loader.load(range(len(shapes)), kernels.ops, Progress())
+    cuts, wire = [len(shapes) * rank // int8_stages for rank in range(int8_stages + 1)], Int8Encoding()
+    first, *rest = (loader.load(range(*ends), kernels.ops, Progress())[0] for ends in itertools.pairwise(cuts))
     cache = CacheTensors(shapes, groups, WINDOW, [1], device)
     positions, ends = torch.arange(WINDOW, dtype=torch.int32), torch.tensor([0, WINDOW], dtype=torch.int32)
     layout = PagedLayout(WINDOW, ends, ends[1:], ends[:1], ends[:1], positions, np.array([WINDOW], np.int32), WINDOW)
     attend, _ = BackendMap(shapes, groups, kernels, "").prepare({0: layout})
     slots = dict.fromkeys(shapes, positions)
-    return lambda ids: model.logits(
-        model.forward(Batch(ids.int(), positions, slots, cache.paged, attend, {}, None), {})
-    )
+
+    def logits(ids: Tensor) -> Tensor:
+        model, batch = first, Batch(ids.int(), positions, slots, cache.paged, attend, {}, None)
+        sent = model.forward(batch, {})
+        for model in rest:
+            sent = model.forward(batch, {name: wire.decode(wire.encode(x), x.shape[1]) for name, x in sent.items()})
+        return model.logits(sent)
+
+    return logits
 
 
 def perplexity(logits: Callable[[Tensor], Tensor], windows: Tensor) -> float:
@@ -75,6 +84,9 @@ def main() -> None:
     for name, options in SETTINGS.items():
         logits = stagewise_logits(pb.ModelSpec(source=files.pin(args.model), **{"dtype": "auto"} | options))
         print(f"| {name} | {perplexity(logits, windows):.2f} |", flush=True)
+    for stages in 2, 4, 16:
+        logits = stagewise_logits(pb.ModelSpec(source=files.pin(args.model), dtype="auto"), stages)
+        print(f"| `--activation-dtype int8`, {stages} stages | {perplexity(logits, windows):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import httpx
 import psutil
 
-from workloads import Command, Stagewise, Workloads
+from workloads import PLAIN, Command, Stagewise, Workloads
 
 
 def throttle(command: Command, stopping: threading.Event) -> None:
@@ -43,7 +43,7 @@ def main() -> None:
         print("| Split | Layers | Measured speeds, GB/s | batch |\n|---|---|---|---|")
         rates, flags = [], list[str]()
         for name in "automatic", "even":
-            with Command("router", args.model, "--stage", addresses, "--port", 0, *flags) as router:
+            with Command("router", args.model, "--stage", addresses, "--port", 0, *PLAIN, *flags) as router:
                 engine, workloads = Stagewise(router.serves_on()), Workloads(20000)
                 engine.generate(workloads.prompts(2, 64), 8)
                 rates.append(statistics.median(workloads.batch(engine) for _ in range(args.runs)))

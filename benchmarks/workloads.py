@@ -9,13 +9,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import psutil
 
+from delay import delayed
+
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PLAIN = "--speculative-tokens", 0  # Random prompts make a model repeat itself, which drafts would profit from.
 Prompts = Sequence[Sequence[int]]
 
 
@@ -67,26 +71,30 @@ class Stagewise:
         self.port = port
 
     def generate(self, prompts: Prompts, output: int) -> Timing:
-        async def all_streams() -> list[tuple[float, float]]:
-            return await asyncio.gather(*(self._stream(prompt, output) for prompt in prompts))
+        async def all_streams() -> list[list[float]]:
+            return await asyncio.gather(*(self.stream(prompt, output) for prompt in prompts))
 
         start = time.perf_counter()
-        firsts, lasts = zip(*asyncio.run(all_streams()), strict=True)
-        return Timing(max(firsts) - start, max(lasts) - start)
+        streams = asyncio.run(all_streams())
+        return Timing(max(each[0] for each in streams) - start, max(each[-1] for each in streams) - start)
 
-    async def _stream(self, prompt: Sequence[int], output: int) -> tuple[float, float]:
+    async def stream(self, prompt: Sequence[int], output: int, times: list[float] | None = None) -> list[float]:
+        """When each chunk came. `times` is filled as they do."""
         options = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps({"prompt": prompt, "max_tokens": output} | options)
+        body, times, tail = (
+            json.dumps({"prompt": prompt, "max_tokens": output} | options),
+            [] if times is None else times,
+            b"",
+        )
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        writer.write(f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        await reader.readuntil(b"data: ")
-        first = time.perf_counter()
-        rest = await reader.read()
-        last = time.perf_counter()
-        writer.close()
-        if f'"completion_tokens":{output},'.encode() not in rest:
-            raise RuntimeError(f"The stream did not do the work asked of it: {rest[-400:]!r}")
-        return first, last
+        with closing(writer):
+            writer.write(f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            while data := await reader.read(1 << 16):
+                times += [time.perf_counter()] * data.count(b'"finish_reason"')
+                tail = (tail + data)[-400:]
+        if f'"completion_tokens":{output},'.encode() not in tail:
+            raise RuntimeError(f"The stream did not do the work asked of it: {tail!r}")
+        return times
 
 
 class Command(ExitStack):
@@ -121,3 +129,25 @@ def serve(*arguments: object) -> Iterator[Stagewise]:
         stages = psutil.Process(command.process.pid).children()
         yield Stagewise(port)
     psutil.wait_procs(stages, timeout=10)  # They hold the device until they are gone.
+
+
+@contextmanager
+def stages_of(count: int, *flags: object, delay: float = 0) -> Iterator[str]:
+    """The router's --stage. Every link into or out of a stage has the delay."""
+    with ExitStack() as stack:
+        arguments = "stage", "--listen", "127.0.0.1:0", "--device", "cpu", *flags
+        stages = [stack.enter_context(Command(*arguments)) for _ in range(count)]
+        ports = [int(stage.listens_on().rpartition(":")[2]) for stage in stages]
+        yield ",".join(f"127.0.0.1:{stack.enter_context(delayed(port, delay)) if delay else port}" for port in ports)
+
+
+@contextmanager
+def route(stages: str, *arguments: object) -> Iterator[Stagewise]:
+    with Command("router", "--stage", stages, "--port", 0, *arguments) as command:
+        yield Stagewise(command.serves_on())
+
+
+@contextmanager
+def ring_of(count: int, *arguments: object, threads: int, delay: float = 0) -> Iterator[Stagewise]:
+    with stages_of(count, "--threads", threads, delay=delay) as stages, route(stages, *arguments) as engine:
+        yield engine

@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
+class Refused(StagewiseError):
+    """The server answered with an error status."""
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
         url = url.strip().rstrip("/").removesuffix("/v1")
@@ -34,8 +38,8 @@ class Client:
         with self._request("v1/models", timeout=10) as response:
             return str(json.load(response)["data"][0]["id"])
 
-    def events(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._request(route, body | {"stream": True}) as response:
+    def events(self, route: str, body: dict[str, Any], timeout: float | None = None) -> Iterator[dict[str, Any]]:
+        with self._request(route, body | {"stream": True}, timeout) as response:
             for line in response:
                 if line.startswith(b"data:") and b"{" in line:
                     event = json.loads(line[5:])
@@ -56,7 +60,7 @@ class Client:
                 message = json.load(error)["error"]["message"]
             if error.code == 401:
                 message = f"{self.url} refuses the API key. Give the right one with --api-key."
-            raise StagewiseError(printable(message)) from error
-        except (OSError, ValueError, LookupError, http.client.HTTPException) as error:
+            raise Refused(printable(str(message))) from error
+        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise StagewiseError(f"Cannot talk to {self.url} ({cause}). Start a server, or set --url.") from error

@@ -52,6 +52,9 @@ def assign_devices(device: str, stages: int | None, cpu_stages: int = _CPU_STAGE
 
 
 def share_cores(cores: int, stages: int) -> list[int]:
+    """Stages that each have the whole machine take turns. A share each would idle while a token is elsewhere."""
+    if cores >= usable_cores():
+        return [cores] * stages
     return [max(1, cores // stages + (rank < cores % stages)) for rank in range(stages)]
 
 

@@ -17,6 +17,7 @@ from stagewise._node import StageFlags
 from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError, listing
+from stagewise_proto.limits import MAX_DRAFT_TOKENS
 from stagewise_router.events import REQUEST_LOG
 from stagewise_router.placement import parse_range, parse_split
 from stagewise_router.settings import DEFAULT_RANGES, RouterSettings, sampling_defaults
@@ -26,6 +27,7 @@ _Value = TypeVar("_Value")
 Dtype = StrEnum("Dtype", "auto float32 bfloat16 float16")
 Quantization = StrEnum("Quantization", "int4 fp8")
 CacheDtype = StrEnum("CacheDtype", "auto fp8")
+ActivationDtype = StrEnum("ActivationDtype", "auto int8")
 ExpertLayout = StrEnum("ExpertLayout", "halves interleaved")
 Backend = StrEnum("Backend", "flash_attn triton cpu torch")
 LoadFormat = StrEnum("LoadFormat", "auto dummy")
@@ -116,6 +118,9 @@ def _settings(
     kv_cache_dtype: Annotated[
         CacheDtype, option("kv-cache-dtype", "fp8 halves a 16-bit cache.", case_sensitive=False)
     ] = CacheDtype.auto,
+    activation_dtype: Annotated[
+        ActivationDtype, option("activation-dtype", "int8 nearly halves the bytes on each link.", case_sensitive=False)
+    ] = ActivationDtype.auto,
     expert_layout: Annotated[
         ExpertLayout | None, option("expert-layout", "For gpt-oss files that do not tell their order of rows.")
     ] = None,
@@ -127,11 +132,14 @@ def _settings(
     max_num_batched_tokens: Annotated[
         int | None, option("max-num-batched-tokens", "Tokens per step: 2048 on GPUs, else 512.", min=1, max=1 << 20)
     ] = None,
+    speculative_tokens: Annotated[
+        int, option("speculative-tokens", "The longest draft by prompt look-up. 0: none.", min=0, max=MAX_DRAFT_TOKENS)
+    ] = RouterSettings.speculative_tokens,
     gpu_memory_utilization: Annotated[
         float, option("gpu-memory-utilization", "The share of each GPU that its stages may use.", min=0, max=1)
     ] = RouterSettings.gpu_memory_utilization,
     attention_backend: BackendFlag = None,
-    enforce_eager: Annotated[bool, option("enforce-eager", "Do not use CUDA graphs.")] = False,
+    enforce_eager: Annotated[bool, option("enforce-eager", "Do not replay decode steps from graphs.")] = False,
     load_format: Annotated[LoadFormat, option("load-format", "dummy: random weights, for timing.")] = LoadFormat.auto,
     served_model_name: Annotated[str | None, option("served-model-name", "The model's name in the API.")] = None,
     api_key: Annotated[str | None, option("api-key", "Require this bearer token on /v1 and /status.")] = None,
@@ -178,6 +186,8 @@ def _settings(
         dtype=dtype.value,
         quantization=quantization,
         fp8_cache=kv_cache_dtype is CacheDtype.fp8,
+        int8_activations=activation_dtype is ActivationDtype.int8,
+        speculative_tokens=speculative_tokens,
         expert_layout=expert_layout,
         max_model_len=max_model_len,
         kv_cache_tokens=kv_cache_tokens,
@@ -263,10 +273,9 @@ def _taking(parameter: str, build: Callable[..., object], only: Collection[str] 
     return decorate
 
 
-_SIZES = "split dtype quantization kv_cache_dtype expert_layout max_model_len kv_cache_tokens max_num_seqs"
+_SIZING = """model split dtype quantization kv_cache_dtype activation_dtype expert_layout max_model_len kv_cache_tokens
+max_num_seqs gpu_memory_utilization log_format"""
 with_router_settings = _taking("settings", _settings)
-with_sizing_settings = _taking(
-    "settings", _settings, ["model", *_SIZES.split(), "gpu_memory_utilization", "log_format"]
-)
+with_sizing_settings = _taking("settings", _settings, _SIZING.split())
 with_stage_flags = _taking("flags", _stage_flags)
 with_credentials = _taking("credentials", _credentials)

@@ -59,7 +59,8 @@ def show(settings: RouterSettings, sizes: list[int]) -> None:
     for rank, part in enumerate(plan.split):
         cells = str(rank), f"{part.start}:{part.stop}", gib(sizes[rank]), gib(weights[rank]), gib(missing[rank])
         stages.add_row(*cells[: len(stages.columns)])
-        if size := model.layers[part.start].input_bytes_per_token:
+        first = model.layers[part.start]
+        if size := first.int8_input_bytes_per_token if settings.int8_activations else first.input_bytes_per_token:
             links.add_row(f"{rank - 1} to {rank}", f"{size:,}", f"{1e9 / 8 / size:,.0f}", f"{1e10 / 8 / size:,.0f}")
     console = Console(highlight=False, markup=False, soft_wrap=True)
     console.print(stages, *["", links] * (len(sizes) > 1), "")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from stagewise._bench.command import bench
 from stagewise._chat import Chat
 from stagewise._client import Client
 from stagewise._options import (
@@ -110,3 +111,6 @@ def _chat(
         chat.say(quick)
     else:
         chat.converse()
+
+
+app.command("bench")(bench)

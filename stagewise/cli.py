@@ -152,16 +152,18 @@ def _stage(
     from stagewise_stage import server
     from stagewise_stage.service import StageSettings
 
+    cores = _launcher.usable_cores()
     try:
         settings = StageSettings(
             flags.listen,
             flags.device,
-            flags.threads or _launcher.usable_cores(),
+            flags.threads or cores,
             flags.layers,
             flags.advertise,
             flags.attention_backend,
             credentials,
             flags.metrics_port,
+            takes_every_core=(flags.threads or cores) >= max(2, cores),
         )
         running, address = server.start(settings)
     except StagewiseError as error:

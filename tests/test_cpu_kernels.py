@@ -147,13 +147,13 @@ def test_quantized_matmul(ops, dtype, packing):
             assert torch.equal(matrix(x[:rows]), whole[:rows]), "a row's result must not depend on its batch"
 
 
-@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="only AVX2 rounds activations")
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets()[:-1])  # The portable kernels do not round.
 @pytest.mark.parametrize("packing", PACKINGS[:2], ids=str)
-def test_in_16_bits_int4_multiplies_activations_rounded_to_8(packing):
+def test_in_16_bits_int4_multiplies_activations_rounded_to_8(packing, instruction_set):
     torch.manual_seed(0)
     weight, x = random_packed(packing, 200, 320), torch.randn(70, 320) * 10.0 ** torch.randint(-3, 4, (70, 1))
     weight.codes[0], x[0], x[1, :32], x[2, 40] = 255, 3.0, 0.0, torch.nan  # The largest sums, no scale, and NaN.
-    matrix = CpuOps(torch.bfloat16, threads=3).matrix(200, 320, packing)
+    matrix = CpuOps(torch.bfloat16, 3, instruction_set).matrix(200, 320, packing)
     matrix.fill(0, weight)
     runs = x.view(70, -1, 32)
     peaks = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)

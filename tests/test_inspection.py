@@ -13,12 +13,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
+from delay import delayed
 from stagewise_proto.v1 import router_pb2
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterStub
 from stagewise_router import trips
 from support import tiny
-from support.delay import delayed
 from support.processes import Process, Stage, free_port, router, wait_for
 from support.programs import ROOT, program
 from support.reference import random_prompt, token_ids

@@ -11,7 +11,7 @@ from stagewise._launcher import share_cores
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
-from stagewise_router.scheduler import SchedulerLimits
+from stagewise_router.batching import SchedulerLimits
 from stagewise_router.sizing import Sizing
 from stagewise_stage import service
 from support import in_process, tiny
@@ -174,5 +174,6 @@ def test_each_kind_of_group_has_its_own_bounds(least, most, pools):
     assert hybrid.pools(hybrid.fit([gpu("a"), gpu("b")], [0, 0], 1.0)) == pools
 
 
-def test_local_stages_share_the_cores():
-    assert [share_cores(8, 3), share_cores(2, 1), share_cores(2, 3)] == [[3, 3, 2], [2], [1, 1, 1]]
+def test_local_stages_divide_a_part_of_the_cores_and_take_turns_at_all_of_them(monkeypatch):
+    monkeypatch.setattr("stagewise._launcher.usable_cores", lambda: 16)
+    assert [share_cores(8, 3), share_cores(2, 3), share_cores(16, 2)] == [[3, 3, 2], [1, 1, 1], [16, 16]]

@@ -191,7 +191,10 @@ def test_a_router_cannot_use_what_another_has_loaded(stub):
 @pytest.mark.parametrize("sizes", [[], [10], [framing.FRAME_BYTES], [framing.FRAME_BYTES + 1, 3, 2_000_000]])
 def test_frames_join_to_what_was_split(sizes):
     tensors = [random.Random(size).randbytes(size) for size in sizes]
-    frames = iter([*framing.split(step(), map(memoryview, tensors)), pb.Frame(step=step(number=1))])
+    messages = list(framing.split(step(), map(memoryview, tensors)))
+    assert [pb.Frame.FromString(each).SerializeToString() for each in messages] == messages
+    assert b"".join(pb.Frame.FromString(each).data for each in messages) == b"".join(tensors)
+    frames = map(framing.parse, [*messages, pb.Frame(step=step(number=1)).SerializeToString()])
     joined = bytearray(sum(sizes))
     framing.join(next(frames), frames, memoryview(joined))
     assert joined == b"".join(tensors)
@@ -200,4 +203,6 @@ def test_frames_join_to_what_was_split(sizes):
 
 def test_a_step_cut_short_is_an_error():
     with pytest.raises(StagewiseError, match="after 2 of 5"):
-        framing.join(pb.Frame(step=step(), data=b"ab"), iter([pb.Frame(step=step())]), memoryview(bytearray(5)))
+        framing.join(
+            framing.Frame(step(), b"ab", True), iter([framing.Frame(step(), b"", True)]), memoryview(bytearray(5))
+        )

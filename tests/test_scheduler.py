@@ -5,23 +5,15 @@ from collections import Counter
 
 import pytest
 
-from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.cache import Cache
 from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
 from stagewise_router.sampling import Sampling
-from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from support.schedulers import make_scheduler
 from support.simulation import CHUNK, FULL, MIXES, PAGE, RECURRENT, WINDOW, Simulation
 
 EVENTS = int(os.environ.get("SIMULATION_EVENTS", "120000"))
 RUN = 2000
-
-
-def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,)):
-    limits = SchedulerLimits(stages, lanes or stages, tokens, sequences)
-    rules = [pb.CacheGroup(kind=kind, span=32 * (kind in (WINDOW, CHUNK))) for kind in kinds]
-    pools = pages if isinstance(pages, list) else [pages] * len(rules)
-    return Scheduler(limits, Cache(rules, pools, PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))
 
 
 @pytest.mark.parametrize("mix", range(len(MIXES)))
@@ -30,6 +22,8 @@ def test_simulation(mix):
     print(dict(seen))
     assert min(seen[kind] for kind in ("finished", "hits", "preempted", "cancelled in flight")) > 20, seen
     assert min(seen[kind] for kind in ("restarts", "partitions", "failed steps", "isolated", "late results")) > 5, seen
+    drafts = seen["accepted"], seen["rejected"]
+    assert drafts == (0, 0) if RECURRENT in MIXES[mix] else min(drafts) > 20, seen
 
 
 def add(scheduler, prompt, max_tokens=50):

@@ -17,7 +17,7 @@ Attend = Callable[[Tensor, LayerCache, float, Tensor | None], Tensor]
 class AttentionBackend(ABC):
     name: str
     page_multiple = 1
-    capturable = False  # In a CUDA graph: `prepare` and its result never wait for the device.
+    capturable = False  # In a graph: `prepare` and its result never wait for the device.
 
     @abstractmethod
     def refusal(self, shape: AttentionShape) -> str | None:

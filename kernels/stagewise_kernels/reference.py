@@ -1,5 +1,8 @@
 """Every operation in plain torch. Faster implementations subclass these and are tested against them."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -8,17 +11,23 @@ from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
 from stagewise_kernels.matrices import DenseMatrix, Matrix, MatrixStack, QuantizedMatrix
 from stagewise_kernels.packing import FP8, Layout, Packing, to_fp8
 
+_T = TypeVar("_T")
+
 
 class Ops:
     """The operations of a model on one device. `dtype` is that of the wire, and by default of the cache."""
 
     name = "torch"
-    capturable = False  # In a CUDA graph.
+    graph_sizes: tuple[int, ...] = ()  # The batches of decodes that are worth recording.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
+
+    def record(self, run: Callable[[], _T]) -> Callable[[], _T]:
+        """Off a GPU: something that does what `run` does, to the same tensors, and perhaps faster."""
+        return run
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """How a matrix that the checkpoint holds as `stored` is kept in memory."""

@@ -85,6 +85,7 @@ async def _load(settings: RouterSettings, plan: Plan, stage: Stage, part: range)
         attention_backend=settings.attention_backend,
         enforce_eager=settings.enforce_eager,
         router_id=stage.router_id,
+        int8_activations=settings.int8_activations,
     )
     reply = await stage.reply(stage.stub.Load(request))
     stage.info.loaded.CopyFrom(reply)

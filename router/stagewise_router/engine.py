@@ -10,12 +10,13 @@ from typing import NoReturn
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
 from stagewise_router.assembly import Pipeline
+from stagewise_router.batching import Step
 from stagewise_router.cache import Cache
 from stagewise_router.metrics import Metrics
 from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
 from stagewise_router.ring import Ring
-from stagewise_router.scheduler import Scheduler
+from stagewise_router.scheduler import Advance, Scheduler
 from stagewise_router.settings import RouterSettings
 from stagewise_router.streams import GenerationFailed, Overloaded, TokenStream, Unavailable
 
@@ -112,14 +113,14 @@ class Engine:
 
     def on_result(self, result: pb.Result) -> None:
         if self.scheduler.expects(result.epoch, result.number):
-            returned = time.perf_counter()
+            returned, step = time.perf_counter(), self.scheduler.in_flight[0]
             if result.scored_ranks:
-                wire.record_scores(result, self.scheduler.in_flight[0])
+                wire.record_scores(result, step)
             sampled = wire.Sampled(result)
             advanced = self.scheduler.complete(sampled.token_ids)
             self._feed_ring()
             # The ring's writer is now due to run. Clients are served after it, while the stages compute.
-            asyncio.get_running_loop().call_soon(self._deliver, self.ring, result, returned, sampled, advanced)
+            asyncio.get_running_loop().call_soon(self._deliver, self.ring, step, result, returned, sampled, advanced)
 
     def _fit(self, request: Request) -> bool:
         """A ring of fewer hosts may have a smaller cache."""
@@ -140,17 +141,19 @@ class Engine:
     def _feed_ring(self) -> None:
         preemptions = self.scheduler.preemptions
         while step := self.scheduler.schedule():
-            self.ring.send(wire.encode(step, self.scheduler.cache.groups), step.tokens, step.tokens - step.decodes)
+            self.ring.send(wire.encode(step, self.scheduler.cache.groups), int(step.work.tokens), step.prompt_tokens)
         if self.scheduler.preemptions > preemptions:
             self._metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
 
     def _deliver(
-        self, ring: Ring, result: pb.Result, now: float, sampled: wire.Sampled, advanced: list[tuple[int, Request]]
+        self, ring: Ring, step: Step, result: pb.Result, now: float, sampled: wire.Sampled, advanced: list[Advance]
     ) -> None:
-        self._metrics.record_trip(ring.trace(result, now), ring.addresses, len(advanced))
-        for row, request in advanced:
+        trip = ring.trace(result, now)
+        self.scheduler.observe(step, *ring.timeline.unqueued(self.pipeline.plan.limits.lanes))
+        self._metrics.record_trip(trip, ring.addresses, len(advanced))
+        for row, request, finish_reason in advanced:
             if stream := self._streams.get(request):
-                token = sampled.token(row, request)
+                token = sampled.token(row, request, finish_reason)
                 if not math.isfinite(token.logprob):
                     remedy = "The weights may be damaged, or overflow in this dtype: try --dtype bfloat16 or float32."
                     self._fail(request, GenerationFailed(f"The model's logits are not finite. {remedy}"))

@@ -59,7 +59,7 @@ class PagedGroup(Group):
 
     def _end(self, request: Request, first: int) -> int:
         """Holding up to here reserves the peak: each page that falls behind pays for one ahead."""
-        end = -(-len(request.tokens) // self._page_size)
+        end = -(-(len(request.tokens) + len(request.draft)) // self._page_size)
         return min(end, first + self._peak) if self._peak else end
 
     def longest_hit(self, hashes: Sequence[bytes], limit: int) -> int:
@@ -97,7 +97,7 @@ class PagedGroup(Group):
         missing = self._end(request, held.first) - held.first - len(held.pages)
         if missing > self.pool.available:
             return False
-        if missing:
+        if missing > 0:  # A rejected draft leaves pages over.
             held.pages.extend(self.pool.acquire((), missing))
         return True
 

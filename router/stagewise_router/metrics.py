@@ -91,6 +91,9 @@ class Metrics(Collector):
             yield _family(f"vllm:num_requests_{queue}", f"Requests {queue}.", "model_name", [(model, count)])
         usage = max((group["held"] / group["pages"] for group in groups), default=0)
         yield _family("vllm:kv_cache_usage_perc", "Share held, of the fullest group.", "model_name", [(model, usage)])
+        for name, key in ("draft", "drafted"), ("accepted", "accepted"):
+            row = model, status.get("speculation", {}).get(key, 0)
+            yield _family(f"vllm:spec_decode_num_{name}_tokens_total", f"Tokens {key}.", "model_name", [row])
         pages = [(i, x["kind"], use, x[use]) for i, x in enumerate(groups) for use in ("held", "cached", "free")]
         yield _family("stagewise_cache_pages", "Pages of each cache group.", "group kind use", pages)
         finished = [(model, reason, outcomes[reason]) for reason in ("stop", "length")]

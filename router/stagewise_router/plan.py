@@ -8,7 +8,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import placement
-from stagewise_router.scheduler import SchedulerLimits
+from stagewise_router.batching import SchedulerLimits
 from stagewise_router.settings import RouterSettings
 from stagewise_router.sizing import Sizing, usable_bytes
 
@@ -46,10 +46,11 @@ class Plan:
             )
         context = min(context, settings.kv_cache_tokens or context)
         needed = settings.kv_cache_tokens or settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)
-        gpus = [host.device.id for host in hosts if host.device.accelerator]
-        tokens = settings.max_num_batched_tokens or (_STEP_TOKENS_GPU if len(gpus) == len(hosts) else _STEP_TOKENS_CPU)
-        lanes = len(hosts) - len(gpus) + len(set(gpus))
-        limits = SchedulerLimits(len(hosts), lanes, tokens, min(settings.max_num_seqs, tokens))
+        on_gpus = all(host.device.accelerator for host in hosts)
+        tokens = settings.max_num_batched_tokens or (_STEP_TOKENS_GPU if on_gpus else _STEP_TOKENS_CPU)
+        lanes = len({host.device.processor or rank for rank, host in enumerate(hosts)})
+        sequences = min(settings.max_num_seqs, tokens)
+        limits = SchedulerLimits(len(hosts), lanes, tokens, sequences, settings.speculative_tokens)
         plan = cls(spec, model, (), limits, context, needed, settings.kv_cache_tokens)
         split = split or plan._choose_split(hosts, settings.gpu_memory_utilization)
         placement.check_tiling(split, len(model.layers))

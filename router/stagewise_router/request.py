@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
+from stagewise_router.drafts import Drafter
 from stagewise_router.sampling import Adjuster, Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -72,6 +73,7 @@ class Request:
         self.scheduled = 0  # Those, and the ones on their way through the ring.
         self.in_flight = 0  # Steps that hold its pages.
         self.decoding = False
+        self.drafter, self.draft = Drafter(), array("i")  # Guesses that follow `tokens`, in the step in flight.
         self.awaited_pages: list[int] = []  # What it needed of each group when it was last refused admission.
         self.furthest = 0  # The most tokens that it has ever had computed.
         self.losses = 0  # Of stages, with it in flight, since it last got further.
@@ -105,5 +107,5 @@ class Chunk(NamedTuple):
 
     request: Request
     start: int
-    end: int
-    samples: bool
+    end: int  # Past any draft.
+    samples: int  # Draws, from its last rows.

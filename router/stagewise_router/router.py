@@ -114,6 +114,7 @@ class Router:
             "requests": {"running": len(scheduler.running), "waiting": scheduler.waiting},
             "steps_in_flight": len(scheduler.in_flight),
             "preemptions": scheduler.preemptions,
+            "speculation": {"drafted": scheduler.drafted, "accepted": scheduler.accepted},
             "page_size": pipeline.cache.page_size,
             "cache_groups": [
                 {

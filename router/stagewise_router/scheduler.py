@@ -1,35 +1,24 @@
-"""Decides what each step holds. No I/O, clock or randomness: events in, steps out."""
+"""Decides which requests run. No I/O, clock or randomness: events in, steps out."""
 
 import bisect
 import heapq
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from stagewise_router.batching import Batcher, SchedulerLimits, Step
 from stagewise_router.blame import blame, credit
 from stagewise_router.cache import Cache, Match
-from stagewise_router.request import Chunk, Request
+from stagewise_router.pace import Work
+from stagewise_router.request import FinishReason, Request
 
 
-@dataclass(frozen=True)
-class SchedulerLimits:
-    stages: int
-    lanes: int  # Stages that can compute at once. Two that share a GPU are one lane.
-    tokens: int  # In a step.
-    sequences: int  # Running at once. No more than `tokens`.
+class Advance(NamedTuple):
+    """A token that a request has gained."""
 
-    @property
-    def tokens_in_flight(self) -> int:
-        return (self.stages + 1) * self.tokens
-
-
-@dataclass(frozen=True)
-class Step:
-    epoch: int
-    number: int
-    chunks: list[Chunk]  # Decodes first.
-    tokens: int
-    decodes: int  # Of those tokens.
+    row: int  # Among its step's draws.
+    request: Request
+    finish_reason: FinishReason | None
 
 
 class Scheduler:
@@ -40,8 +29,8 @@ class Scheduler:
         self.epoch = epoch  # 0 while the ring is broken.
         self.running: list[Request] = []  # Oldest first.
         self.in_flight: deque[Step] = deque()
-        self.preemptions = 0
-        self._limits = limits
+        self.preemptions = self.drafted = self.accepted = 0
+        self._limits, self._batcher = limits, Batcher(limits, cache)
         self._live: set[Request] = set()
         self._queue: list[Request] = []  # A heap by arrival. Cancelled entries are dropped when they surface.
         self._computing: dict[bytes, Request] = {}  # Pages that a running prefill will publish,
@@ -74,6 +63,7 @@ class Scheduler:
         guilty = blame(blamed, step_failed=failed_step is not None)
         for request in {chunk.request: None for step in steps for chunk in step.chunks}:
             request.in_flight = 0
+            del request.draft[:]
             if request not in self._live:
                 self._release(request)
         for request in list(self.running):
@@ -89,6 +79,7 @@ class Scheduler:
             for request in self._live:
                 request.hashes, request.awaited_pages = [], []
         self.epoch, self._limits, self.cache, self._steps = epoch, limits, cache, 0
+        self._batcher = Batcher(limits, cache)
 
     def expects(self, epoch: int, number: int) -> bool:
         """Whether this is the result that `complete` takes next, and not a late one of an older epoch."""
@@ -96,9 +87,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, if the ring has room for one and there is work. Call until it gives None."""
-        # A spare step hides the trip through the router, but would add to every token gap.
-        room = self._limits.stages + (not any(request.decoding for request in self.running))
-        if not self.epoch or len(self.in_flight) >= room:
+        if not self.epoch or not self._batcher.has_room(self.in_flight, self.running, self.waiting):
             return None
         supplied = self._supply()
         if supplied is None:
@@ -106,31 +95,45 @@ class Scheduler:
         candidates = self.running[:supplied]
         if suspect := next((request for request in candidates if request.suspect_until), None):
             candidates = [suspect] if suspect.in_flight == len(self.in_flight) else []
-        decodes = self._decodes(candidates)
-        chunks = decodes + self._prefills(candidates, self._limits.tokens - len(decodes))
+        chunks, decodes = self._batcher.shape(candidates, self.in_flight, self.waiting)
         if not chunks:
             return None
-        self.in_flight.append(Step(self.epoch, self._steps, chunks, sum(x.end - x.start for x in chunks), len(decodes)))
+        if any(request.draft for request, *_ in chunks[:decodes]):  # Kernels want sequences of one token first.
+            chunks.sort(key=lambda chunk: chunk.samples)
+        self.in_flight.append(Step(self.epoch, self._steps, chunks, decodes, Work.of(chunks)))
         self._steps += 1
         return self.in_flight[-1]
 
-    def complete(self, sampled: Sequence[int]) -> list[tuple[int, Request]]:
-        """Take the oldest step's tokens. Return (index into `sampled`, request) for those still wanted."""
-        advanced, row, size = [], 0, self.cache.page_size
+    def observe(self, step: Step, beat: float, trip: float) -> None:
+        """How long a step took: see Pace."""
+        self._batcher.pace.observe(step.kind, step.work, beat, trip)
+
+    def complete(self, sampled: Sequence[int]) -> list[Advance]:
+        """Take the oldest step's draws. Return those that are still wanted."""
+        advanced, row, size = list[Advance](), 0, self.cache.page_size
         for request, start, end, samples in self.in_flight.popleft().chunks:
             request.in_flight -= 1
+            live, draft = request in self._live, request.draft
+            end -= len(draft)
+            for index in range(samples * live):
+                request.append(token := sampled[row + index])
+                advanced.append(Advance(row + index, request, request.finish_reason))
+                if request.finish_reason or index == len(draft) or token != draft[index]:
+                    break
+                request.scheduled = end = end + 1
+            if draft:  # The slots of its rejected tokens lie past `end`, so none is published, and all are rewritten.
+                self.drafted += len(draft)
+                self.accepted += end - start - 1
+                del draft[:]
             credit(request, end)
             self.cache.advance(request, end)
-            # One page behind, since a snapshot after a page is published only with the step that follows it.
-            self._stop_leading(request, request.hashes[max(0, start // size - 1) : (end - 1) // size])
-            if request not in self._live:
+            if self._computing:  # One page behind: a snapshot after a page is published only with the next step.
+                self._stop_leading(request, request.hashes[max(0, start // size - 1) : (end - 1) // size])
+            if not live:
                 self._release(request)
-            elif samples:
-                request.append(sampled[row])
-                advanced.append((row, request))
-                if request.finish_reason:
-                    self.cancel(request)
-            if request in self._live:
+            elif request.finish_reason:
+                self.cancel(request)
+            else:
                 request.short = not self.cache.top_up(request)
             row += samples
         return advanced
@@ -178,34 +181,6 @@ class Scheduler:
         while end < len(reusable) and reusable[end] in self._computing:
             end += 1
         return next((each for each in reversed(reusable[match.hit : end]) if each in self._computing), None)
-
-    def _decodes(self, candidates: list[Request]) -> list[Chunk]:
-        """Spread decodes evenly over the lanes. More steps than lanes would only read the weights more often."""
-        if sum(bool(step.decodes) for step in self.in_flight) >= self._limits.lanes:
-            return []
-        decoding = [request for request in candidates if request.decoding]
-        ready = [request for request in decoding if not request.in_flight]
-        return [self._take(request, 1) for request in ready[: -(-len(decoding) // self._limits.lanes)]]
-
-    def _prefills(self, candidates: list[Request], room: int) -> list[Chunk]:
-        """Cut the backlog so that every stage gets some, but not so fine that steps stop being efficient."""
-        pending = [request for request in candidates if not request.decoding]
-        backlog = sum(len(request.tokens) - request.scheduled for request in pending)
-        budget = min(room, max(-(-backlog // self._limits.stages), self._limits.tokens // 4))
-        chunks = []
-        for request in pending:
-            if not budget:
-                break
-            count = min(budget, self.cache.next_stop(request) - request.scheduled)
-            chunks.append(self._take(request, count))
-            budget -= count
-        return chunks
-
-    def _take(self, request: Request, count: int) -> Chunk:
-        request.scheduled += count
-        request.in_flight += 1
-        request.decoding = request.scheduled == len(request.tokens)
-        return Chunk(request, request.scheduled - count, request.scheduled, samples=request.decoding)
 
     def _start_running(self, request: Request, uncached: Sequence[bytes]) -> None:
         if request.cached_tokens is None:

@@ -46,6 +46,8 @@ class RouterSettings:
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
+    speculative_tokens: int = 12
+    int8_activations: bool = False
     gpu_memory_utilization: float = 0.9
     attention_backend: str | None = None
     enforce_eager: bool = False

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from stagewise_proto.errors import StagewiseError, gib
 from stagewise_proto.groups import is_recurrent
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.batching import SchedulerLimits
 from stagewise_router.groups import peak_pages
-from stagewise_router.scheduler import SchedulerLimits
 
 _HOST_CACHE_SHARE = 0.25  # The host's memory is everyone's, so by default the cache takes only this of what is left.
 _FEWEST_STATES = 4  # A request's own, the snapshot that it resumes from, and the two that it may take.

@@ -1,6 +1,7 @@
 """Where each step spent its time on the way round the ring, on the router's clock."""
 
 import itertools
+import math
 import statistics
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from stagewise_proto.v1 import stage_pb2 as pb
 
 _KEPT_TRIPS, _KEPT_BEATS = 512, 16
+_DELAY_DRIFT = 1.002  # At each step, so that a link which has grown slower is noticed.
 WINDOW_SECONDS = 10
 
 
@@ -46,11 +48,13 @@ class Trip(NamedTuple):
     visits: list[Visit]
     returned: float
 
+    def arrivals(self) -> list[float]:
+        return [*(each.received for each in self.visits), self.returned]
+
     def links(self) -> list[tuple[float, int]]:
         """Seconds and bytes on the way into each stage, and then back to the router."""
         left = [(self.departure.at, self.departure.sent_bytes), *((each.sent, each.sent_bytes) for each in self.visits)]
-        arrived = [*(each.received for each in self.visits), self.returned]
-        return [(end - start, size) for (start, size), end in zip(left, arrived, strict=True)]
+        return [(end - start, size) for (start, size), end in zip(left, self.arrivals(), strict=True)]
 
 
 def trace(result: pb.Result, departure: Departure, clocks: Iterable[RemoteClock], returned: float) -> Trip:
@@ -70,6 +74,22 @@ class Timeline:
 
     def __init__(self) -> None:
         self.trips = deque[Trip](maxlen=_KEPT_TRIPS)
+        self._delays: dict[int, float] = {}
+
+    def unqueued(self, lanes: int) -> tuple[float, float]:
+        """The last step's seconds at the slowest point and round the ring, had no other step been in its way.
+
+        A link's delay, which steps can share, is the least time that it has lately taken. The rest is for its bytes.
+        """
+        trip, before = self.trips[-1], self.trips[-min(2, len(self.trips))]
+        computing = [visit.computed - visit.started for visit in trip.visits]
+        left = [trip.departure.at, *(visit.computed for visit in trip.visits)]
+        slowest, total = max(*computing, sum(computing) / lanes), sum(computing)
+        for link, (start, end, earlier) in enumerate(zip(left, trip.arrivals(), before.arrivals(), strict=True)):
+            self._delays[link] = delay = min(end - start, self._delays.get(link, math.inf) * _DELAY_DRIFT + 1e-6)
+            carrying = max(0.0, end - max(start + delay, earlier))
+            slowest, total = max(slowest, carrying), total + delay + carrying
+        return slowest, total
 
     def latest(self, count: int) -> dict[str, Any]:
         """Times are in seconds from now, and so negative."""

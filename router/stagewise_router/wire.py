@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.batching import Step
 from stagewise_router.groups import Group
 from stagewise_router.request import Chunk, FinishReason, Request, Score
-from stagewise_router.scheduler import Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +55,9 @@ def encode(step: Step, groups: Sequence[Group]) -> pb.Step:
         starts.append(start)
         lengths.append(end - start)
         if samples:
-            rows.append(len(tokens) - 1)
-            drawing.append(request)
+            tokens.extend(request.draft)
+            rows.extend(range(len(tokens) - samples, len(tokens)))
+            drawing += [request] * samples
     sampled = [request.sampling for request in drawing]
     return pb.Step(
         epoch=step.epoch,
@@ -95,9 +96,10 @@ class Sampled:
         self.token_ids, self._logprobs = array("i", result.token_ids), array("f", result.logprobs)
         self._alternatives = _Alternatives(result.top_token_ids, result.top_logprobs, len(self.token_ids))
 
-    def token(self, row: int, request: Request) -> Token:
-        alternatives = self._alternatives.of(row, request.sampling.top_logprobs)
-        return Token(self.token_ids[row], self._logprobs[row], alternatives, request.finish_reason)
+    def token(self, row: int, request: Request, finish_reason: FinishReason | None) -> Token:
+        count = request.sampling.top_logprobs
+        alternatives = self._alternatives.of(row, count) if count else []
+        return Token(self.token_ids[row], self._logprobs[row], alternatives, finish_reason)
 
 
 def record_scores(result: pb.Result, step: Step) -> None:

@@ -35,14 +35,16 @@ def open_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
+def describe_device(device: torch.device, held_bytes: int, takes_every_core: bool) -> pb.Device:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         free, total = torch.cuda.mem_get_info(device)
         description, identity = properties.name, str(properties.uuid)
+        processor = identity
     else:
         free, total, identity = _host_memory()
         description = platform.machine()
+        processor = f"{identity}/{sorted(os.sched_getaffinity(0))}" if takes_every_core else ""
     return pb.Device(
         name=str(device),
         description=description,
@@ -51,6 +53,7 @@ def describe_device(device: torch.device, held_bytes: int) -> pb.Device:
         total_bytes=total,
         free_bytes=free,
         held_bytes=held_bytes,
+        processor=processor,
     )
 
 

@@ -86,7 +86,7 @@ class Epoch:
         if self._fault:
             raise self._fault
 
-    def receive(self, first: pb.Frame, rest: Iterator[pb.Frame]) -> None:
+    def receive(self, first: framing.Frame, rest: Iterator[framing.Frame]) -> None:
         """Take the step that starts with `first` off the link and queue it."""
         with self._receiving:
             try:
@@ -142,9 +142,7 @@ class Epoch:
             self.steps_done += 1
             yield work.step, output.tensors
 
-    def _frames(self) -> Iterator[pb.Frame]:
+    def _frames(self) -> Iterator[bytes]:
         for step, tensors in self._finished():
-            del step.activations[:]
-            for name, tensor in tensors.items():
-                step.activations.add(name=name, dtype=self._runner.dtype, shape=tensor.shape)
-            yield from framing.split(step, (t.flatten().view(torch.uint8).numpy().data for t in tensors.values()))
+            self._runner.declare_outputs(step)
+            yield from framing.split(step, (tensor.numpy().reshape(-1).data for tensor in tensors.values()))

@@ -1,7 +1,7 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds.
+"""Decode steps as graphs: one launch in place of hundreds.
 
 A graph replays fixed addresses and sizes. So each step is padded to one of a few batch sizes and copied into
-buffers that never move. Without CUDA the same padded buffers are run eagerly, which is how they are tested.
+buffers that never move. The CPU kernels have a recorder of their own. Triton's interpreter runs them eagerly.
 """
 
 import bisect
@@ -11,28 +11,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stagewise_kernels.reference import Ops
 from stagewise_stage.metadata import Metadata
 from stagewise_stage.models.base import Activations
 from stagewise_stage.steps import CheckedStep, StepRules
 
 Forward = Callable[[Metadata, Tensor, Activations, int], Activations]
 
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MAX_PAGES = 1 << 20  # In one step. With more, launches are nothing beside the attention.
 
 
 class DecodeGraphs:
-    def __init__(self, forward: Forward, rules: StepRules, dtype: torch.dtype, device: torch.device) -> None:
-        limits = rules.limits
-        largest = min(limits.sequences, _SIZES[-1])
-        self.sizes = [*(size for size in _SIZES if size < largest), largest]
+    def __init__(self, forward: Forward, rules: StepRules, ops: Ops) -> None:
+        limits, dtype, device = rules.limits, ops.activation_dtype, ops.device
+        largest = min(limits.sequences, ops.graph_sizes[-1])
+        self.sizes = [*(size for size in ops.graph_sizes if size < largest), largest]
         self.buffer = torch.zeros(
             Metadata.decode_bound(largest, len(rules.own_groups), _MAX_PAGES), dtype=torch.int32, device=device
         )
         self._inputs = {
             name: torch.zeros(largest, width, dtype=dtype, device=device) for name, width in rules.activations.items()
         }
-        self._forward, self._max_context = forward, limits.context
+        self._forward, self._max_context, self._ops = forward, limits.context, ops
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         if self._pool is not None:
             gc.collect()  # Collecting an old graph in the middle of a capture would fail it.
@@ -65,7 +65,7 @@ class DecodeGraphs:
             return forward(metadata, buffer, {name: tensor[:size].clone() for name, tensor in inputs.items()}, context)
 
         if self._pool is None:
-            return run
+            return self._ops.record(run)
         run()  # Compiling kernels and setting up cuBLAS cannot be captured.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from stagewise_proto import framing
 from stagewise_proto.channels import DEFAULT_TIMEOUT, Address
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.links import Dialled, LinkError, dial
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_proto.v1.stage_pb2_grpc import StageStub
 
 
 @contextmanager
@@ -24,11 +25,12 @@ def probing(request: pb.ProbeRequest, credentials: Credentials) -> Iterator[Dial
 
 @contextmanager
 def sending(
-    request: pb.OpenRequest, credentials: Credentials, frames: Iterator[pb.Frame], closed: Callable[[LinkError], None]
+    request: pb.OpenRequest, credentials: Credentials, frames: Iterator[bytes], closed: Callable[[LinkError], None]
 ) -> Iterator[None]:
     """A thread of gRPC's takes the frames."""
     timeout = request.timeout_seconds if 1 <= request.timeout_seconds <= 3600 else DEFAULT_TIMEOUT
     with credentials.channel(str(Address.parse(request.next_address)), timeout) as channel:
-        call = StageStub(channel).Forward.future(frames, metadata=credentials.metadata)
+        forward: Any = channel.stream_unary(framing.FORWARD)
+        call = forward.future(frames, metadata=credentials.metadata)
         call.add_done_callback(lambda call: closed(LinkError(call.details() or "the link closed")))
         yield

@@ -11,6 +11,7 @@ from stagewise_kernels.packing import FP8
 from stagewise_kernels.reference import Ops
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError, listing
+from stagewise_proto.limits import int8_row_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.cache import Groups
 from stagewise_stage.checkpoint import formats, shards
@@ -78,6 +79,7 @@ class Loader:
                     weight_bytes=sizes[i],
                     group=groups.of_layer[i],
                     input_bytes_per_token=sum(config.activations(i).values()) * ops.dtype.itemsize,
+                    int8_input_bytes_per_token=sum(map(int8_row_bytes, config.activations(i).values())),
                     present=bool(present[i]),
                     cache_bytes_per_token=0 if isinstance(shape, RecurrentShape) else shape.bytes_per_token,
                     state_bytes=shape.state_bytes if isinstance(shape, RecurrentShape) else 0,

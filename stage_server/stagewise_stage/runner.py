@@ -13,6 +13,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage import logits, steps
+from stagewise_stage.activations import Encoding, Int8Encoding
 from stagewise_stage.cache import BackendMap, CacheTensors, Groups
 from stagewise_stage.checkpoint import shards
 from stagewise_stage.graphs import DecodeGraphs
@@ -38,9 +39,10 @@ def _check_limits(limits: pb.StepLimits) -> None:
 
 
 class Runner:
-    """All methods but `check` and `receive_buffer` belong to the stage's compute thread."""
+    """All methods but `check`, `receive_buffer` and `declare_outputs` belong to the stage's compute thread."""
 
     _limits: pb.StepLimits
+    _encoding: Encoding
     _rules: steps.StepRules
     _graphs: DecodeGraphs | None
 
@@ -49,9 +51,9 @@ class Runner:
         loader = Loader(request.model, device)
         self._identity, self._config, self.device = _identity(request), loader.config, device
         self._layers = layers = loader.layers(request.layers)
-        self.is_last, self.dtype = layers.stop == self._config.num_hidden_layers, loader.dtype
+        self.is_last = layers.stop == self._config.num_hidden_layers
 
-        kernels = selection.select(device, DTYPES[self.dtype], threads, request.attention_backend)
+        kernels = selection.select(device, DTYPES[loader.dtype], threads, request.attention_backend)
         torch.set_num_threads(kernels.torch_threads)
         self._ops, shapes = kernels.ops, loader.layer_shapes
         self._shapes, self._groups = {layer: shapes[layer] for layer in layers}, Groups(shapes)
@@ -60,7 +62,8 @@ class Runner:
             _log.warning("Using the slow torch reference: %s.", kernels.slow_because)
         self._transfers = CudaTransfers(device) if device.type == "cuda" else Transfers()
         self._model, weight_bytes = loader.load(layers, self._ops, progress)
-        self._prepared: tuple[pb.StepLimits, bool] | None = None
+        self._outputs = {} if self.is_last else self._config.activations(layers.stop)
+        self._prepared: tuple[pb.StepLimits, bool, bool] | None = None
         self._allocation: pb.AllocateRequest | None = None
         self._fingerprint = b""
         self.pools: Sequence[pb.Pool] = ()
@@ -80,13 +83,14 @@ class Runner:
 
     def prepare(self, request: pb.LoadRequest) -> pb.LoadReply:
         """Take on the parts of a Load that need no new weights."""
-        if self._prepared != (request.limits, request.enforce_eager):
+        if self._prepared != (wanted := (request.limits, request.enforce_eager, request.int8_activations)):
             _check_limits(request.limits)
             self._prepared, self._limits = None, request.limits
+            self._encoding = Int8Encoding() if request.int8_activations else Encoding(self._ops.dtype)
             self._use_cache(max(MIN_PAGE_SIZE, self._backends.page_multiple))
-            self.loaded.graphs = self._ops.capturable and self._backends.capturable and not request.enforce_eager
+            self.loaded.graphs = bool(self._ops.graph_sizes) and self._backends.capturable and not request.enforce_eager
             self.loaded.working_bytes = self._measure_working_bytes(self.loaded.weight_bytes)
-            self._prepared = request.limits, request.enforce_eager
+            self._prepared = wanted
         return self.loaded
 
     def allocate(self, request: pb.AllocateRequest) -> bytes:
@@ -115,7 +119,7 @@ class Runner:
         self._use_cache(page_size, pools)
         self.rehearse([min(self._limits.tokens, self._limits.context, 8)], adjusted=True)
         if self.loaded.graphs:
-            self._graphs = DecodeGraphs(self._forward, self._rules, self._ops.activation_dtype, self.device)
+            self._graphs = DecodeGraphs(self._forward, self._rules, self._ops)
         # Largest first, so that the smaller graphs fit in its memory.
         for size in reversed(self._graphs.sizes) if self._graphs else [1]:
             self.rehearse([1] * size)
@@ -125,8 +129,14 @@ class Runner:
 
     def receive_buffer(self, step: steps.CheckedStep) -> Tensor:
         """Bytes for the step's incoming activations, end to end."""
-        elements = len(step.token_ids) * sum(self._rules.activations.values())
-        return self._transfers.host_buffer((elements * self._ops.dtype.itemsize,), torch.uint8)
+        size = len(step.token_ids) * sum(map(self._encoding.row_bytes, self._rules.activations.values()))
+        return self._transfers.host_buffer((size,), torch.uint8)
+
+    def declare_outputs(self, step: pb.Step) -> None:
+        """In place of its inputs, for the next stage."""
+        del step.activations[:]
+        for name, width in self._outputs.items():
+            step.activations.add(name=name, dtype=self._encoding.name, shape=[len(step.token_ids) // 4, width])
 
     def run(self, step: steps.CheckedStep, received: Tensor) -> Pending:
         """On a GPU this returns once the work is queued, so that the next step can be prepared meanwhile."""
@@ -149,7 +159,7 @@ class Runner:
             buffer = staged.to(self.device, non_blocking=True)
             outputs = self._forward(metadata, buffer, inputs, int(step.context_lens.max()))
         if not self.is_last:
-            return {name: tensor.to(self._ops.dtype) for name, tensor in outputs.items()}
+            return {name: self._encoding.encode(outputs[name]) for name in self._outputs}
         return self._sample(outputs, step, metadata, buffer)
 
     def _forward(self, metadata: Metadata, buffer: Tensor, inputs: Activations, max_context: int) -> Activations:
@@ -170,9 +180,10 @@ class Runner:
         widths = self._rules.activations
         if not widths:
             return {}
-        parts = self._transfers.upload(received).view(self._ops.dtype).split([tokens * w for w in widths.values()])
-        dtype = self._ops.activation_dtype
-        return {name: part.view(tokens, -1).to(dtype) for name, part in zip(widths, parts, strict=True)}
+        encoding, dtype = self._encoding, self._ops.activation_dtype
+        parts = self._transfers.upload(received).split([tokens * encoding.row_bytes(w) for w in widths.values()])
+        rows = (part.view(tokens, -1) for part in parts)
+        return {name: encoding.decode(own, widths[name]).to(dtype) for name, own in zip(widths, rows, strict=True)}
 
     def _sample(
         self, activations: Activations, step: steps.CheckedStep, metadata: Metadata, buffer: Tensor
@@ -200,7 +211,7 @@ class Runner:
             groups=groups.rules,
             pools=pools,
             own_groups=sorted({groups.of_layer[layer] for layer in self._layers}),
-            dtype=self.dtype,
+            dtype=self._encoding.name,
             activations=self._config.activations(self._layers.start),
             has_logits=self.is_last,
         )

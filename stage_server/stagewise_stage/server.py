@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from stagewise_proto.channels import SERVER_OPTIONS, Address, favour_latency
 from stagewise_proto.errors import StagewiseError
-from stagewise_proto.v1 import stage_pb2, stage_pb2_grpc
+from stagewise_proto.v1 import stage_pb2
 from stagewise_stage import metrics
 from stagewise_stage.service import StageService, StageSettings
 
@@ -31,7 +31,7 @@ def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
             "Choose another with --listen."
         ) from error
     service = StageService(settings)
-    stage_pb2_grpc.add_StageServicer_to_server(service, server)
+    service.add_to(server)
     if settings.metrics_port is not None:
         where = metrics.serve(Address(settings.listen.host, settings.metrics_port), service.inspect)
         _log.info("Metrics at http://%s/metrics", where)

@@ -17,13 +17,13 @@ import torch
 
 from stagewise_kernels import selection
 from stagewise_kernels.reference import Ops
-from stagewise_proto import PROTOCOL_REVISION, VERSION
+from stagewise_proto import PROTOCOL_REVISION, VERSION, framing
 from stagewise_proto.channels import Address
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.links import LinkError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_proto.v1.stage_pb2_grpc import StageServicer
+from stagewise_proto.v1.stage_pb2_grpc import StageServicer, add_StageServicer_to_server
 from stagewise_stage import link
 from stagewise_stage.activity import Activity
 from stagewise_stage.checkpoint import shards
@@ -52,6 +52,7 @@ class StageSettings:
     attention_backend: str | None = None  # Overrides the router's choice.
     credentials: Credentials = field(default_factory=Credentials)
     metrics_port: int | None = None
+    takes_every_core: bool = False
 
 
 @contextmanager
@@ -91,6 +92,13 @@ class StageService(StageServicer):
         self._progress: Progress | None = None
         self._speed = 0.0
 
+    def add_to(self, server: grpc.Server) -> None:
+        name, _, method = framing.FORWARD[1:].partition("/")
+        forward = grpc.stream_unary_rpc_method_handler(self.Forward, framing.parse, pb.ForwardReply.SerializeToString)
+        # It comes first, and so takes the place of the generated handler.
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {method: forward})])
+        add_StageServicer_to_server(self, server)
+
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.StageInfo:
         runner, epoch, pinned = self._runner, self._open_epoch(), self._settings.layers
         held = max(0, used_bytes(self._device) - self._empty_bytes) if runner else 0
@@ -98,7 +106,7 @@ class StageService(StageServicer):
             stage_id=self._id,
             protocol_revision=PROTOCOL_REVISION,
             version=VERSION,
-            device=describe_device(self._device, held),
+            device=describe_device(self._device, held, self._settings.takes_every_core),
             advertised_address=str(self._settings.advertise or ""),
             pinned_layers=pb.LayerRange(start=pinned.start, end=pinned.stop) if pinned else None,
             loaded=runner.loaded if runner else None,
@@ -118,7 +126,7 @@ class StageService(StageServicer):
             model=loaded.model.source.name,
             layers=f"{loaded.layers.start}:{loaded.layers.end}" if runner else "",
             backends=loaded.backends,
-            device=describe_device(self._device, 0),
+            device=describe_device(self._device, 0, self._settings.takes_every_core),
             weight_bytes=loaded.weight_bytes,
             pools=runner.pools if runner else (),
             next_stage=epoch.next_address if epoch else "",
@@ -194,13 +202,13 @@ class StageService(StageServicer):
             finally:
                 epoch.end()
 
-    def Forward(self, request_iterator: Iterator[pb.Frame], context: grpc.ServicerContext) -> pb.ForwardReply:
+    def Forward(self, request_iterator: Iterator[framing.Frame], context: grpc.ServicerContext) -> pb.ForwardReply:
         with _reported(context):
             for frame in request_iterator:
                 self._receive(frame, request_iterator)
             return pb.ForwardReply()
 
-    def _receive(self, frame: pb.Frame, rest: Iterator[pb.Frame]) -> None:
+    def _receive(self, frame: framing.Frame, rest: Iterator[framing.Frame]) -> None:
         epoch = self._open_epoch()
         if epoch is None or frame.step.epoch != epoch.number:
             raise StagewiseError(f"epoch {frame.step.epoch} is not open")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stagewise_kernels.sampling import noise_keys
 from stagewise_proto.groups import first_visible, is_recurrent
-from stagewise_proto.limits import MAX_TOP_LOGPROBS
+from stagewise_proto.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.checking import Ints, checked_array, require
 from stagewise_stage.logits import Adjustments, Scoring, check_adjustments, check_scoring
@@ -92,7 +92,8 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     limits, sampling = rules.limits, step.sampling
     tokens, sequences, sampled = len(step.token_ids) // 4, len(step.lengths) // 4, len(sampling.rows) // 4
     require(0 < tokens <= limits.tokens, f"it must have 1 to {limits.tokens} tokens")
-    require(max(sequences, sampled) <= limits.sequences, f"it may have {limits.sequences} sequences and draws")
+    require(sequences <= limits.sequences, f"it may have {limits.sequences} sequences")
+    require(sampled <= limits.sequences + MAX_DRAFT_TOKENS, "it has too many draws")
     require(len(step.tables) == len(rules.groups), "it must have one page table for each cache group")
     require(sampling.top_logprobs <= MAX_TOP_LOGPROBS, f"top_logprobs may be {MAX_TOP_LOGPROBS} at most")
     expected = [(name, rules.dtype, [tokens, width]) for name, width in rules.activations.items()]

@@ -11,13 +11,13 @@ import torch
 from stagewise_proto.channels import SERVER_OPTIONS, Address
 from stagewise_proto.files import read_config
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_proto.v1.stage_pb2_grpc import add_StageServicer_to_server
 from stagewise_router import wire
+from stagewise_router.batching import SchedulerLimits
 from stagewise_router.cache import Cache
 from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
 from stagewise_router.sampling import Sampling
-from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from stagewise_router.scheduler import Scheduler
 from stagewise_stage.cache import Groups
 from stagewise_stage.models import parse_config
 from stagewise_stage.progress import Progress
@@ -32,7 +32,7 @@ def stage_servers(count):
     """For a real router, when a test must reach into the stages."""
     servers, addresses = [grpc.server(ThreadPoolExecutor(8), options=SERVER_OPTIONS) for _ in range(count)], []
     for server in servers:
-        add_StageServicer_to_server(StageService(StageSettings(Address("127.0.0.1", 0), "cpu", threads=1)), server)
+        StageService(StageSettings(Address("127.0.0.1", 0), "cpu", threads=1)).add_to(server)
         addresses.append(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
         server.start()
     try:
@@ -61,35 +61,37 @@ def load(folder, start, end, dtype="float32", device="cpu", sequences=4, spec=No
     return runner
 
 
-def generate(folder, cuts, prompts, max_tokens=4, **options):
+def generate(folder, cuts, prompts, max_tokens=4, drafter=None, **options):
     """Greedy completions, shaped like the API's, from stages that meet at `cuts`."""
     runners = [load(folder, start, end, **options) for start, end in itertools.pairwise(cuts)]
     page_size = max(16, runners[0].loaded.page_multiple)
-    limits = SchedulerLimits(stages=1, lanes=1, tokens=STEP_TOKENS, sequences=len(prompts))
+    limits = SchedulerLimits(
+        stages=1, lanes=1, tokens=STEP_TOKENS, sequences=len(prompts), draft_tokens=7 * bool(drafter)
+    )
     groups = _groups(folder)
     cache = Cache(groups, [PAGES] * len(groups), PrefixHasher([], page_size), limits.tokens_in_flight)
     scheduler = Scheduler(limits, cache)
     tokens = {Request(prompt, Sampling(max_tokens + i % 3, top_logprobs=3)): [] for i, prompt in enumerate(prompts)}
     for request in tokens:
+        request.drafter = drafter or request.drafter
         scheduler.add(request)
     while step := scheduler.schedule():
         sampled = wire.Sampled(_pass_through(runners, wire.encode(step, cache.groups)))
-        for row, request in scheduler.complete(sampled.token_ids):
-            tokens[request].append(sampled.token(row, request))
+        scheduler.observe(step, 1, 1)  # Every step takes as long, so any draft is worth sending.
+        for advance in scheduler.complete(sampled.token_ids):
+            tokens[advance.request].append(sampled.token(*advance))
     return [{"choices": [{"logprobs": _logprobs(each)}]} for each in tokens.values()]
 
 
 def _pass_through(runners, step):
     tensors = {}
     for runner in runners:
-        del step.activations[:]
-        for name, tensor in tensors.items():
-            step.activations.add(name=name, dtype=runner.dtype, shape=tensor.shape)
         checked = runner.check(step)
         buffer = runner.receive_buffer(checked)
         if tensors:
-            buffer.copy_(torch.cat([tensor.flatten() for tensor in tensors.values()]).view(torch.uint8))
+            buffer.copy_(torch.cat([tensor.flatten() for tensor in tensors.values()]))
         tensors = runner.run(checked, buffer)().tensors
+        runner.declare_outputs(step)
     return pb.Result(**{name: np.asarray(tensor).tobytes() for name, tensor in tensors.items()})
 
 

@@ -6,12 +6,14 @@ from collections import Counter, deque
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router import wire
+from stagewise_router.batching import SchedulerLimits
 from stagewise_router.cache import Cache
 from stagewise_router.groups import peak_pages
+from stagewise_router.pace import Cost
 from stagewise_router.pages import PrefixHasher
 from stagewise_router.request import Request
 from stagewise_router.sampling import Sampling
-from stagewise_router.scheduler import Scheduler, SchedulerLimits
+from stagewise_router.scheduler import Scheduler
 
 PAGE, LONGEST, STOP = 4, 48, 2
 FULL, WINDOW, CHUNK, RECURRENT = (getattr(pb.CacheGroup, f"KIND_{x}") for x in ("FULL", "WINDOW", "CHUNK", "RECURRENT"))
@@ -84,7 +86,11 @@ class Simulation:
         """Another split, with empty caches of other sizes."""
         generator = self.random
         stages, tokens = generator.randint(1, 4), generator.choice([2, 3, 8, 32])
-        self.limits = SchedulerLimits(stages, generator.randint(1, stages), tokens, generator.randint(2, tokens))
+        self.limits = SchedulerLimits(
+            stages, generator.randint(1, stages), tokens, generator.randint(2, tokens), generator.choice([0, 2, 7])
+        )
+        self.cost = Cost(1, *(generator.choice([0, 0.001, 0.3]) for _ in range(4)))
+        self.delay = generator.choice([0, 0, 30])
         self.most_held = [self.least_pages(rule) for rule in self.rules]
         pools = [least + generator.choice([0, 4, 24]) for least in self.most_held]
         hasher = PrefixHasher([b"rank %d" % self.epoch], PAGE)
@@ -124,9 +130,12 @@ class Simulation:
         assert self.scheduler.expects(message.epoch, message.number)
         for model, table in zip(self.models, message.tables, strict=True):
             model.run(table, spans)
-        for _, request in self.scheduler.complete(sampled):
+        step = self.scheduler.in_flight[0]
+        beat = self.random.uniform(1, 2) * self.cost.of(step.work)
+        self.scheduler.observe(step, beat, beat * self.limits.stages + self.delay)
+        for _, request, finish_reason in self.scheduler.complete(sampled):
             assert request in self.live, "a request advanced after it ended"
-            if request.finish_reason:
+            if finish_reason:
                 assert list(request.tokens) == self.live.pop(request)[0]
                 self.seen.update(finished=1, hits=bool(request.cached_tokens))
         return None
@@ -164,16 +173,22 @@ class Simulation:
     def schedule(self):
         while step := self.scheduler.schedule():
             message = wire.encode(step, self.cache.groups)
-            assert list(array("i", message.token_ids)) == [
-                t for r, a, b, _ in step.chunks for t in self.live[r][0][a:b]
-            ]
+            sent, spans, sampled = iter(array("i", message.token_ids)), [], []
+            for request, start, end, samples in step.chunks:
+                tokens, histories = self.live[request]
+                own, known = [next(sent) for _ in range(start, end)], end - start - max(0, samples - 1)
+                assert own[:known] == tokens[start : start + known]
+                histories = histories[: start + 1]
+                for token in own:  # A wrong draft leaves wrong contents.
+                    histories.append(hash((histories[-1], token)))
+                spans.append((start, end, histories))
+                sampled += map(next_token, histories[len(histories) - samples :])
+            assert len(sampled) == len(message.sampling.rows) // 4
             assert len(message.token_ids) // 4 <= self.limits.tokens
             assert len(step.chunks) <= self.limits.sequences
             assert all(chunk.start < chunk.end for chunk in step.chunks)
-            spans = [(start, end, self.live[request][1]) for request, start, end, _ in step.chunks]
-            sampled = [next_token(self.live[request][1][end]) for request, _, end, samples in step.chunks if samples]
             self.ring.append((message, spans, sampled))
-        assert len(self.ring) <= self.limits.stages + 1
+        assert sum(len(message.token_ids) // 4 for message, _, _ in self.ring) <= self.limits.tokens_in_flight
         assert self.ring or not self.live, "stalled with work to do"
 
     def check_pages(self):
@@ -194,8 +209,15 @@ class Simulation:
         self.check_pages()
 
     def run(self, events):
-        for _ in range(events):
-            weights = 2 * (len(self.live) < 12), 0.4 * bool(self.live), 10 * bool(self.ring), 0.1, bool(self.late) / 4
+        for event in range(events):
+            crowd = 12 if event % 1000 < 600 else 2  # Only a quiet ring drafts.
+            weights = (
+                2 * (len(self.live) < crowd),
+                0.4 * bool(self.live),
+                10 * bool(self.ring),
+                0.1,
+                bool(self.late) / 4,
+            )
             self.apply(
                 self.random.choices(
                     (self.arrive, self.cancel, self.finish_step, self.lose_stage, self.late_result), weights
@@ -206,4 +228,6 @@ class Simulation:
                 self.apply(self.finish_step)
         assert not self.live
         assert all(group.pool.available == group.pool.size for group in self.cache.groups)
-        return self.seen + Counter(events=events, preempted=self.scheduler.preemptions)
+        drafted, accepted = self.scheduler.drafted, self.scheduler.accepted
+        counts = Counter(preempted=self.scheduler.preemptions, accepted=accepted, rejected=drafted - accepted)
+        return self.seen + counts + Counter(events=events)

@@ -12,7 +12,7 @@ from stagewise_kernels.packing import FP8, TABLES, Packed, Packing, Rows, as_den
 
 TYPE_CODES: Final = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3, torch.uint8: 4}
 _CODE_KINDS: Final = {"int4": 0, "int8": 1, "fp4": 2, "nf4": 2, "fp8": 3}
-_BAND: Final = _native.PANEL * _native.PANEL_GROUP
+_BAND: Final = _native.BAND
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -54,7 +54,7 @@ class _Banded(Matrix):
 
 
 class PanelMatrix(_Banded):
-    """Stored as [outputs / 16, inputs, 16], so that the kernel reads each panel front to back."""
+    """Stored as panels of [inputs, a few outputs], which the kernel reads front to back."""
 
     def __init__(
         self, context: "_native._Context", arena: Arena, outputs: int, inputs: int, dtype: torch.dtype

@@ -3,23 +3,27 @@
 Activations are float32 whatever the dtype, since that is what a CPU computes in. Weights and cache stay narrow.
 """
 
-from typing import Final
+from collections.abc import Callable
+from typing import Final, TypeVar
 
 import torch
 from torch import Tensor
 
-from stagewise_kernels.cpu import _native
+from stagewise_kernels.cpu import _native, tape
 from stagewise_kernels.cpu.matrices import TYPE_CODES, Arena, CodedMatrix, PanelMatrix, address
 from stagewise_kernels.layout import Gating, LayerCache, Rotation
 from stagewise_kernels.matrices import Matrix
 from stagewise_kernels.packing import Layout, Packing
 from stagewise_kernels.reference import Ops
 
+_T = TypeVar("_T")
 _GATING_CODES: Final = {"silu": 0, "clamped": 1, "situ": 2}
 
 
 class CpuOps(Ops):
     """Owns a pool of threads, so one thread at a time may call it."""
+
+    graph_sizes = 1, 2, 3, 4  # Padding costs arithmetic, and each size keeps every tensor of its pass.
 
     def __init__(self, dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -28,6 +32,9 @@ class CpuOps(Ops):
         self.activation_dtype = torch.float32
         self.context = _native.context(threads, instruction_set)
         self._arena = Arena()
+
+    def record(self, run: Callable[[], _T]) -> Callable[[], _T]:
+        return tape.record(self.context, run)
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         # Widening in registers is exact, so 16-bit weights stay as they are even in float32 mode.

@@ -104,7 +104,7 @@ class TritonOps(Ops):
     """Every tensor must be contiguous. Nothing here waits for the device, so CUDA graphs can capture it all."""
 
     name = "triton"
-    capturable = True
+    graph_sizes = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 
     def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
         super().__init__(device, dtype)

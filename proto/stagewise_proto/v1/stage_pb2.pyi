@@ -176,7 +176,7 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("name", "description", "id", "accelerator", "total_bytes", "free_bytes", "held_bytes")
+    __slots__ = ("name", "description", "id", "accelerator", "total_bytes", "free_bytes", "held_bytes", "processor")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +184,7 @@ class Device(_message.Message):
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     id: str
@@ -191,7 +192,8 @@ class Device(_message.Message):
     total_bytes: int
     free_bytes: int
     held_bytes: int
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., id: _Optional[str] = ..., accelerator: bool = ..., total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ...) -> None: ...
+    processor: str
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., id: _Optional[str] = ..., accelerator: bool = ..., total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class ModelSource(_message.Message):
     __slots__ = ("name", "revision")
@@ -275,20 +277,22 @@ class CacheGroup(_message.Message):
     def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., span: _Optional[int] = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token", "state_bytes", "input_bytes_per_token", "present")
+    __slots__ = ("weight_bytes", "group", "cache_bytes_per_token", "state_bytes", "input_bytes_per_token", "int8_input_bytes_per_token", "present")
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     INPUT_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INT8_INPUT_BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
     weight_bytes: int
     group: int
     cache_bytes_per_token: int
     state_bytes: int
     input_bytes_per_token: int
+    int8_input_bytes_per_token: int
     present: bool
-    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., input_bytes_per_token: _Optional[int] = ..., present: bool = ...) -> None: ...
+    def __init__(self, weight_bytes: _Optional[int] = ..., group: _Optional[int] = ..., cache_bytes_per_token: _Optional[int] = ..., state_bytes: _Optional[int] = ..., input_bytes_per_token: _Optional[int] = ..., int8_input_bytes_per_token: _Optional[int] = ..., present: bool = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("address",)
@@ -352,20 +356,22 @@ class Disk(_message.Message):
     def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id")
+    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id", "int8_activations")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_BACKEND_FIELD_NUMBER: _ClassVar[int]
     ENFORCE_EAGER_FIELD_NUMBER: _ClassVar[int]
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    INT8_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     model: ModelSpec
     layers: LayerRange
     limits: StepLimits
     attention_backend: str
     enforce_eager: bool
     router_id: str
-    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ...) -> None: ...
+    int8_activations: bool
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ...) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers")

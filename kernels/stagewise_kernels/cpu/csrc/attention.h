@@ -9,6 +9,7 @@ enum {
     KEY_BLOCK = 64,
     STRIP = 2 * LANES, /* Queries that prefill handles side by side, one in each lane. */
     TASK_QUERIES = 128,
+    STRIP_ROWS = REGISTERS / 4,
 };
 
 typedef struct {
@@ -107,15 +108,15 @@ INLINE void attend_one_token(const Span *span, long type) {
         for (long d = 0; d < value_dim; d++) call->out[(base + q) * value_dim + d] /= totals[q];
 }
 
-/* out[i] = out[i] * keep + the sum over k of a[i * i_step + k * k_step] * b[k], for four strips of out. */
+/* out[i] = out[i] * keep + the sum over k of a[i * i_step + k * k_step] * b[k], for STRIP_ROWS strips of out. */
 INLINE void strip_product(Floats *out, const Floats *keep, const float *a, long i_step, long k_step, const Floats *b, long depth) {
-    Floats sums[4][2];
-    UNROLL for (int i = 0; i < 4; i++)
+    Floats sums[STRIP_ROWS][2];
+    UNROLL for (int i = 0; i < STRIP_ROWS; i++)
         UNROLL for (int v = 0; v < 2; v++) sums[i][v] = keep ? out[2 * i + v] * keep[v] : splat(0);
     for (long k = 0; k < depth; k++)
-        UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int i = 0; i < STRIP_ROWS; i++)
             UNROLL for (int v = 0; v < 2; v++) sums[i][v] += b[2 * k + v] * a[i * i_step + k * k_step];
-    UNROLL for (int i = 0; i < 4; i++)
+    UNROLL for (int i = 0; i < STRIP_ROWS; i++)
         UNROLL for (int v = 0; v < 2; v++) out[2 * i + v] = sums[i][v];
 }
 
@@ -128,7 +129,7 @@ typedef struct {
 static void attend_strip(Strip *strip, const float *keys, const float *values, long first, long count, long dim,
                          long value_dim) {
     Floats scores[KEY_BLOCK * 2], decay[2];
-    for (long j = 0; j < count; j += 4) strip_product(scores + 2 * j, NULL, keys + j * dim, dim, 1, strip->queries, dim);
+    for (long j = 0; j < count; j += STRIP_ROWS) strip_product(scores + 2 * j, NULL, keys + j * dim, dim, 1, strip->queries, dim);
     for (int v = 0; v < 2; v++) {
         Floats peak = strip->peaks[v], total = splat(0);
         for (long j = 0; j < count; j++) {
@@ -141,7 +142,7 @@ static void attend_strip(Strip *strip, const float *keys, const float *values, l
         strip->peaks[v] = peak;
         strip->totals[v] = strip->totals[v] * decay[v] + total;
     }
-    for (long d = 0; d < value_dim; d += 4) strip_product(strip->out + 2 * d, decay, values + d, 1, value_dim, scores, count);
+    for (long d = 0; d < value_dim; d += STRIP_ROWS) strip_product(strip->out + 2 * d, decay, values + d, 1, value_dim, scores, count);
 }
 
 /* With a query in each lane, both products are plain multiply-adds and the softmax needs no shuffles. */
@@ -178,7 +179,7 @@ INLINE void attend_many_tokens(const Span *span, float *scratch, long type) {
             for (long d = 0; d < value_dim; d += LANES)
                 store(values + j * value_dim + d, widen(call->values, offsets[j] + d, type));
         }
-        memset(keys + count * dim, 0, (-count & 3) * dim * sizeof(float)); /* Scores come in fours. */
+        memset(keys + count * dim, 0, (-count & (STRIP_ROWS - 1)) * dim * sizeof(float)); /* Up to whole strips. */
         for (long s = 0; s < strip_count; s++) {
             long visible = smaller(count, strips[s].positions[1][LANES - 1] + 1 - first);
             if (visible > 0) attend_strip(&strips[s], keys, values, first, visible, dim, value_dim);
@@ -216,6 +217,9 @@ static void attention_task(const void *argument, long index, int thread) {
 }
 
 static bool attention(Pool *pool, const Attention *job) {
+#if WITH_X86 == 512
+    if (job->dim % LANES || job->value_dim % LANES) return avx2_kernels.attention(pool, job);
+#endif
     long longest = 0, group = job->heads / job->kv_heads, floats = 2 * (KEY_BLOCK + TASK_QUERIES) * job->dim;
     for (long s = 0; s < job->sequences; s++) {
         long tokens = job->query_starts[s + 1] - job->query_starts[s];

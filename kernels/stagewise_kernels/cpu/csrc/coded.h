@@ -6,7 +6,6 @@
 #include "matmul.h"
 
 enum {
-    BAND = PANEL * PANEL_GROUP,
     DIRECT_ROWS = 2, /* With more rows than this, decoding a panel once into memory is cheaper. */
     CODE_PREFETCH_BYTES = 4096,
 };
@@ -39,7 +38,9 @@ INLINE Decoder decoder_at(const Coded *weight, long index, long kind) {
 
 /* By the low four bits of each lane. */
 INLINE Floats look_up(const float *table, Words codes) {
-#ifdef WITH_AVX2
+#if WITH_X86 == 512
+    return _mm512_permutexvar_ps((Integers)codes, load(table));
+#elif WITH_X86
     __m256 low = _mm256_permutevar8x32_ps(load(table), (__m256i)codes);
     return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)codes), (__m256)(codes << 28));
 #else
@@ -113,7 +114,7 @@ INLINE void decode_panel(const CodedPlan *plan, long panel, float *to, long kind
 }
 
 INLINE void multiply_few_rows(const CodedPlan *plan, long row, long band, long rows, long kind) {
-    const int alone = 8 / PANEL_VECTORS; /* Eight sums leave registers for decoding. */
+    const int alone = smaller(8 / PANEL_VECTORS, PANEL_GROUP); /* Eight sums leave registers for decoding. */
     if (rows == 1)
         for (long p = 0; p < PANEL_GROUP; p += alone) multiply_codes(plan, row, band * PANEL_GROUP + p, 1, alone, kind);
     else
@@ -132,12 +133,8 @@ static void coded_task(const void *argument, long index, int thread) {
     float *decoded = plan->panels + thread * tiling->call.inputs * PANEL;
     for (long panel = band * PANEL_GROUP; panel < (band + 1) * PANEL_GROUP && first < end; panel++) {
         WITH_CODES(plan->weight.kind, decode_panel, plan, panel, decoded);
-        for (long row = first; row < end; row += TILE_ROWS) {
-            if (end - row >= TILE_ROWS) multiply_tile(tiling, decoded, row, panel, TILE_ROWS, 1, FLOAT32);
-            else if (end - row == 5) multiply_tile(tiling, decoded, row, panel, smaller(5, TILE_ROWS), 1, FLOAT32);
-            else if (end - row == 4) multiply_tile(tiling, decoded, row, panel, smaller(4, TILE_ROWS), 1, FLOAT32);
-            else multiply_tile(tiling, decoded, row, panel, 3, 1, FLOAT32);
-        }
+        for (long row = first; row < end; row += TILE_ROWS)
+            multiply_panel(tiling, decoded, (Ahead){(const char *)decoded, 0}, row, smaller(TILE_ROWS, end - row), panel, FLOAT32);
     }
 }
 
@@ -149,7 +146,7 @@ static bool coded_matmul(Pool *pool, const CodedMatmul *job) {
         .panels = pool_scratch(pool, panel_floats + job->product.rows * inputs),
     };
     if (!plan.panels) return false;
-    long tasks = plan_matmul(pool, &plan.tiling, &job->product, plan.panels + panel_floats);
-    pool_run(pool, coded_task, &plan, tasks);
+    long blocks = plan_matmul(pool, &plan.tiling, &job->product, plan.panels + panel_floats);
+    pool_run(pool, coded_task, &plan, blocks * plan.tiling.bands);
     return true;
 }

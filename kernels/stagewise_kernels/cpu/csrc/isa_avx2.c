@@ -10,7 +10,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#define WITH_AVX2
+#define WITH_X86 256
 #include "attention.h"
 #include "coded.h"
 #include "matmul.h"

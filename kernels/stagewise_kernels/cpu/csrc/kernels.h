@@ -8,7 +8,7 @@
 enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* Of a cache. */, EXPONENT /* Of scales. */ };
 enum { INT4, INT8, TABLE, E4M3 }; /* What a quantized weight's codes are. */
 enum { SILU, CLAMPED, SITU }; /* See Gating in layout.py. */
-enum { PANEL = 16, PANEL_GROUP = 4 }; /* Outputs per panel; a matrix is padded to whole bands of panels. */
+enum { BAND = 64 };           /* A matrix's outputs are padded to a multiple of this. */
 
 typedef struct {
     void *packed;
@@ -92,4 +92,4 @@ typedef struct {
 
 #define ALL_KERNELS {pack, gather, matmul, coded_matmul, rounded_matmul, add_rms_norm, gate, rope_and_cache, attention}
 
-extern const Kernels portable_kernels, avx2_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -3,12 +3,24 @@
  * Every output sums its inputs in order, so a row's result does not depend on the rest of the batch. */
 #pragma once
 #include "vector.h"
+#ifndef HINT
+#define HINT 2
+#endif
+#ifndef FAR
+#define FAR 2048
+#endif
+#ifndef SHARES
+#define SHARES 4
+#endif
 
 enum {
+    PANEL = LANES < 8 ? 16 : 2 * LANES,
+    PANEL_GROUP = BAND / PANEL,
     PANEL_VECTORS = PANEL / LANES,
-    TILE_ROWS = 12 / PANEL_VECTORS, /* Twelve accumulators leave four of x86's sixteen registers. */
-    BLOCK_BYTES = 256 << 10,        /* Of activations: they stay in L2 while the panels stream past. */
+    TILE_ROWS = REGISTERS * 3 / 4 / PANEL_VECTORS, /* The other registers hold operands. */
+    BLOCK_BYTES = REGISTERS << 14,                 /* Of activations: they stay in L2 while the panels stream past. */
     PREFETCH_BYTES = 1024,
+    SHARES_PER_THREAD = 8,
 };
 
 /* bfloat16 outputs i and i + LANES share a word, so that a shift and a mask widen two vectors. */
@@ -64,7 +76,7 @@ static bool gather(Pool *pool, const Gather *job) {
 typedef struct {
     Matmul call;
     float *tiles; /* The activations as [tile][inputs][rows of the tile]. */
-    long bands, block_rows;
+    long bands, block_rows, shares;
 } MatmulPlan;
 
 static void transpose_task(const void *argument, long tile, int thread) {
@@ -72,8 +84,10 @@ static void transpose_task(const void *argument, long tile, int thread) {
     long inputs = plan->call.inputs, rows = smaller(TILE_ROWS, plan->call.rows - tile * TILE_ROWS);
     const float *from = plan->call.x + tile * TILE_ROWS * inputs;
     float *to = plan->tiles + tile * TILE_ROWS * inputs;
-    for (long r = 0; r < rows; r++)
-        for (long k = 0; k < inputs; k++) to[k * rows + r] = from[r * inputs + k];
+    if (rows == 1) memcpy(to, from, inputs * sizeof(float));
+    else
+        for (long k = 0; k < inputs; k++)
+            for (long r = 0; r < rows; r++) to[k * rows + r] = from[r * inputs + k];
 }
 
 typedef Floats Sums[TILE_ROWS][PANEL_GROUP][PANEL_VECTORS];
@@ -97,18 +111,27 @@ INLINE void store_sums(const Matmul *call, Sums sums, long row, long panel, int 
     }
 }
 
+/* Memory to fetch while computing: `step` bytes more for each input. */
+typedef struct {
+    const char *from;
+    long step;
+} Ahead;
+
 /* `rows` x `panels` of the output. Both are constants here, so the accumulators are registers. */
-INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, long row, long panel, int rows, int panels,
-                          long type) {
+INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, Ahead ahead, long row, long panel, int rows,
+                          int panels, long type) {
     const long inputs = plan->call.inputs, step = PANEL * size_of(type);
     const float *x = plan->tiles + row * inputs;
     const char *weights = first_panel;
     Sums sums;
     clear_sums(sums, rows, panels);
-    for (long k = 0; k < inputs; k++, x += rows, weights += step) {
+    for (long k = 0; k < inputs; k++, x += rows, weights += step, ahead.from += ahead.step) {
         UNROLL for (int p = 0; p < panels; p++) {
             Floats w[PANEL_VECTORS];
-            __builtin_prefetch(weights + p * inputs * step + PREFETCH_BYTES);
+            __builtin_prefetch(ahead.from + p * inputs * step, 0, HINT);
+#ifdef NEAR
+            __builtin_prefetch(weights + p * inputs * step + NEAR);
+#endif
             widen_panel_row(w, weights + p * inputs * step, type);
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] += w[v] * x[r];
@@ -117,30 +140,51 @@ INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, long 
     store_sums(&plan->call, sums, row, panel, rows, panels);
 }
 
+/* Calls f(..., ROWS) with a constant. */
+#define CASE_OF_ROWS(n, f, ...) case n: if (n <= TILE_ROWS) f(__VA_ARGS__, smaller(n, TILE_ROWS)); break;
+#define FOUR_CASES(n, ...) CASE_OF_ROWS(n + 1, __VA_ARGS__) CASE_OF_ROWS(n + 2, __VA_ARGS__) \
+                           CASE_OF_ROWS(n + 3, __VA_ARGS__) CASE_OF_ROWS(n + 4, __VA_ARGS__)
+#define WITH_ROWS(rows, ...) switch (rows) { FOUR_CASES(0, __VA_ARGS__) FOUR_CASES(4, __VA_ARGS__) FOUR_CASES(8, __VA_ARGS__) }
+
+INLINE void panel_tile(const MatmulPlan *plan, const void *weights, Ahead ahead, long row, long panel, long type, int rows) {
+    multiply_tile(plan, weights, ahead, row, panel, rows, 1, type);
+}
+
+INLINE void multiply_panel(const MatmulPlan *plan, const void *weights, Ahead ahead, long row, long rows, long panel, long type) {
+    WITH_ROWS(rows, panel_tile, plan, weights, ahead, row, panel, type)
+}
+
 INLINE const char *panel_at(const Matmul *call, long panel, long type) {
     return (const char *)call->packed + panel * call->inputs * PANEL * size_of(type);
 }
 
-INLINE void multiply_band(const MatmulPlan *plan, long row, long band, int rows, long type) {
-    if (rows > TILE_ROWS) return;
-    /* With few rows, several panels at once keep enough sums and memory reads in flight. */
-    const int room = TILE_ROWS / rows, panels = room >= 4 ? 4 : room >= 2 ? 2 : 1;
-    for (long panel = band * PANEL_GROUP; panel < (band + 1) * PANEL_GROUP; panel += panels)
-        multiply_tile(plan, panel_at(&plan->call, panel, type), row, panel, rows, panels, type);
+/* With few rows, several panels at once keep enough sums and memory reads in flight. */
+INLINE void multiply_few(const MatmulPlan *plan, long row, long first, long end, long type, int rows) {
+    if (2 * rows > TILE_ROWS) return;
+    const int panels = smaller(4 * rows <= TILE_ROWS ? 4 : 2, PANEL_GROUP);
+    for (long panel = first; panel < end; panel += panels) {
+        const char *weights = panel_at(&plan->call, panel, type);
+        Ahead ahead = {weights + FAR, PANEL * size_of(type)};
+        multiply_tile(plan, weights, ahead, row, panel, rows, panels, type);
+    }
 }
 
 INLINE void multiply_block(const MatmulPlan *plan, long index, long type) {
-    long band = index % plan->bands, first = index / plan->bands * plan->block_rows;
-    long end = smaller(first + plan->block_rows, plan->call.rows), rest = (end - first) % TILE_ROWS;
-    for (long panel = band * PANEL_GROUP; panel < (band + 1) * PANEL_GROUP; panel++)
-        for (long row = first; row < end - rest; row += TILE_ROWS)
-            multiply_tile(plan, panel_at(&plan->call, panel, type), row, panel, TILE_ROWS, 1, type);
-    switch (rest) {
-    case 1: multiply_band(plan, end - rest, band, 1, type); break;
-    case 2: multiply_band(plan, end - rest, band, 2, type); break;
-    case 3: multiply_band(plan, end - rest, band, 3, type); break;
-    case 4: multiply_band(plan, end - rest, band, 4, type); break;
-    case 5: multiply_band(plan, end - rest, band, 5, type); break;
+    const long share = index % plan->shares, row = index / plan->shares * plan->block_rows;
+    const long first = share * plan->bands / plan->shares * PANEL_GROUP, end = (share + 1) * plan->bands / plan->shares * PANEL_GROUP;
+    const long rows = smaller(plan->block_rows, plan->call.rows - row), tiles = divide_up(rows, TILE_ROWS);
+    if (2 * rows <= TILE_ROWS) {
+        WITH_ROWS(rows, multiply_few, plan, row, first, end, type)
+        return;
+    }
+    /* Each tile fetches its part of the next panel, so that memory and arithmetic are busy at once. */
+    const long step = divide_up(PANEL * size_of(type), tiles);
+    for (long panel = first; panel < end; panel++) {
+        for (long tile = 0; tile < tiles; tile++) {
+            Ahead ahead = {panel_at(&plan->call, panel + 1, type) + tile * step * plan->call.inputs, step};
+            long count = smaller(TILE_ROWS, rows - tile * TILE_ROWS);
+            multiply_panel(plan, panel_at(&plan->call, panel, type), ahead, row + tile * TILE_ROWS, count, panel, type);
+        }
     }
 }
 
@@ -149,24 +193,25 @@ static void matmul_task(const void *argument, long index, int thread) {
     WITH_TYPE(plan->call.type, multiply_block, plan, index);
 }
 
-/* Transposes the activations into `tiles`, and returns how many tasks the product has. */
+/* Transposes the activations into `tiles`, and returns how many blocks of rows they make. */
 static long plan_matmul(Pool *pool, MatmulPlan *plan, const Matmul *job, float *tiles) {
-    long block_tiles = BLOCK_BYTES / (TILE_ROWS * job->inputs * sizeof(float));
+    long block_tiles = BLOCK_BYTES / (TILE_ROWS * job->inputs * sizeof(float)), bands = divide_up(job->outputs, BAND);
     *plan = (MatmulPlan){
         .call = *job,
         .tiles = tiles,
-        .bands = divide_up(job->outputs, PANEL * PANEL_GROUP),
-        .block_rows = (block_tiles < 8 ? 8 : block_tiles) * TILE_ROWS,
+        .bands = bands,
+        .block_rows = (block_tiles < 4 ? 4 : block_tiles) * TILE_ROWS,
+        .shares = smaller(bands, SHARES * pool_threads(pool)),
     };
     pool_run(pool, transpose_task, plan, divide_up(job->rows, TILE_ROWS));
-    return plan->bands * divide_up(job->rows, plan->block_rows);
+    return divide_up(job->rows, plan->block_rows);
 }
 
 static bool matmul(Pool *pool, const Matmul *job) {
     MatmulPlan plan;
     float *tiles = pool_scratch(pool, job->rows * job->inputs);
     if (!tiles) return false;
-    long tasks = plan_matmul(pool, &plan, job, tiles);
-    pool_run(pool, matmul_task, &plan, tasks);
+    long blocks = plan_matmul(pool, &plan, job, tiles);
+    pool_run(pool, matmul_task, &plan, blocks * plan.shares);
     return true;
 }

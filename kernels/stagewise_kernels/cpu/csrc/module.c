@@ -9,23 +9,45 @@
 typedef struct {
     const Kernels *kernels;
     Pool *pool;
+    PyObject *tape; /* A bytearray of the Calls made, while recording. */
 } Context;
+
+typedef bool Kernel(const Context *, const void *job);
+
+typedef struct {
+    Kernel *kernel;
+    union {
+        Pack Pack;
+        Gather Gather;
+        Matmul Matmul;
+        CodedMatmul CodedMatmul;
+        AddRmsNorm AddRmsNorm;
+        Gate Gate;
+        RopeAndCache RopeAndCache;
+        Attention Attention;
+    } job;
+} Call;
 
 static const Kernels *find_kernels(const char *name) {
 #if defined(__x86_64__)
     /* Every CPU with these two has F16C. */
     if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2_kernels;
+    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+        return &avx512_kernels;
 #endif
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    if (find_kernels("avx512")) return Py_BuildValue("[sss]", "avx512", "avx2", "portable");
     return find_kernels("avx2") ? Py_BuildValue("[ss]", "avx2", "portable") : Py_BuildValue("[s]", "portable");
 }
 
 static void free_context(PyObject *capsule) {
     Context *context = PyCapsule_GetPointer(capsule, CAPSULE);
     pool_free(context->pool);
+    Py_XDECREF(context->tape);
     free(context);
 }
 
@@ -49,18 +71,50 @@ static int to_address(PyObject *number, void *into) {
     return address || !PyErr_Occurred();
 }
 
+static PyObject *make_calls(PyObject *capsule, const char *calls, Py_ssize_t size) {
+    Context *context = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!context) return NULL;
+    if (context->tape) {
+        Py_ssize_t used = PyByteArray_GET_SIZE(context->tape);
+        if (PyByteArray_Resize(context->tape, used + size)) return NULL;
+        memcpy(PyByteArray_AS_STRING(context->tape) + used, calls, size);
+    }
+    bool done = true;
+    PyThreadState *state = PyEval_SaveThread();
+    for (Call call; done && size >= (Py_ssize_t)sizeof call; calls += sizeof call, size -= sizeof call) {
+        memcpy(&call, calls, sizeof call);
+        done = call.kernel(context, &call.job);
+    }
+    PyEval_RestoreThread(state);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *record(PyObject *module, PyObject *args) {
+    PyObject *capsule, *tape;
+    Context *context = PyArg_ParseTuple(args, "OO", &capsule, &tape) ? PyCapsule_GetPointer(capsule, CAPSULE) : NULL;
+    if (!context) return NULL;
+    Py_XSETREF(context->tape, PyByteArray_Check(tape) ? Py_NewRef(tape) : NULL);
+    Py_RETURN_NONE;
+}
+
+static PyObject *replay(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    const char *calls;
+    Py_ssize_t size;
+    return PyArg_ParseTuple(args, "Oy#", &capsule, &calls, &size) ? make_calls(capsule, calls, size) : NULL;
+}
+
 #define AT(field) to_address, &job.field
-#define KERNEL(name, Job, format, ...)                                              \
-    static PyObject *name(PyObject *module, PyObject *args) {                       \
-        PyObject *capsule;                                                          \
-        Job job = {0};                                                              \
+#define KERNEL(name, Job, format, ...)                                               \
+    static bool run_##name(const Context *context, const void *job) {                \
+        return context->kernels->name(context->pool, job);                           \
+    }                                                                                \
+    static PyObject *name(PyObject *module, PyObject *args) {                        \
+        PyObject *capsule;                                                           \
+        Job job = {0};                                                               \
         if (!PyArg_ParseTuple(args, "O" format, &capsule, __VA_ARGS__)) return NULL; \
-        Context *context = PyCapsule_GetPointer(capsule, CAPSULE);                  \
-        if (!context) return NULL;                                                  \
-        PyThreadState *state = PyEval_SaveThread();                                 \
-        bool done = context->kernels->name(context->pool, &job);                    \
-        PyEval_RestoreThread(state);                                                \
-        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                        \
+        Call call = {run_##name, {.Job = job}};                                      \
+        return make_calls(capsule, (const char *)&call, sizeof call);                \
     }
 
 KERNEL(pack, Pack, "O&O&llll", AT(packed), AT(source), &job.type, &job.first_row, &job.rows, &job.inputs)
@@ -83,6 +137,8 @@ KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&O&lllllllllf", AT(out), AT(queries
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU can run, fastest first."},
     {"context", new_context, METH_VARARGS, "Start the threads that run kernels."},
+    {"record", record, METH_VARARGS, "Append every call to a bytearray from now on, or stop, given None."},
+    {"replay", replay, METH_VARARGS, "Make recorded calls again. Their tensors must still be alive."},
     {"pack", pack, METH_VARARGS},
     {"gather", gather, METH_VARARGS},
     {"matmul", matmul, METH_VARARGS},
@@ -99,6 +155,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, PANEL_GROUP))) Py_CLEAR(module);
+    if (module && PyModule_AddIntMacro(module, BAND)) Py_CLEAR(module);
     return module;
 }

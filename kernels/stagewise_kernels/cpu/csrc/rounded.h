@@ -3,9 +3,12 @@
  * Integer instructions do four times the work of float ones. Other instruction sets use the exact product. */
 #pragma once
 #include "coded.h"
+#ifndef HINT4
+#define HINT4 3
+#endif
 
-#ifdef WITH_AVX2
-enum { RUN = 32, RUN_WORDS = RUN / 8, ROUNDED_ROWS = 4, ROUNDED_BLOCK_ROWS = 64, BAND_VECTORS = BAND / LANES };
+#ifdef WITH_X86
+enum { RUN = 32, RUN_WORDS = RUN / 8, ROUNDED_ROWS = REGISTERS / 4, ROUNDED_BLOCK_ROWS = 64, BAND_VECTORS = BAND / LANES };
 
 typedef struct {
     int32_t codes[RUN_WORDS][2]; /* Four even inputs, then four odd ones, as a word's low and high nibbles are. */
@@ -23,41 +26,43 @@ static void round_task(const void *argument, long row, int thread) {
     const RoundedPlan *plan = argument;
     const float *x = plan->call.product.x + row * plan->call.product.inputs;
     for (Run *run = plan->runs + row * plan->runs_per_row, *end = run + plan->runs_per_row; run < end; run++, x += RUN) {
-        Floats peaks = splat(0), nan = splat(0);
-        UNROLL for (int i = 0; i < RUN; i += LANES) {
-            peaks = _mm256_max_ps(peaks, (Floats)((Words)load(x + i) & 0x7fffffff));
-            nan += 0.0f * load(x + i); /* Rounding would lose it. */
+        __m256 peaks = {0}, nan = {0}, values[RUN_WORDS];
+        UNROLL for (int w = 0; w < RUN_WORDS; w++) {
+            values[w] = _mm256_loadu_ps(x + 8 * w);
+            peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), values[w]));
+            nan += 0.0f * values[w]; /* Rounding would lose it. */
         }
         peaks = _mm256_max_ps(peaks, _mm256_permute2f128_ps(peaks, peaks, 1));
         peaks = _mm256_max_ps(peaks, _mm256_permute_ps(peaks, 0x4e));
         float peak = _mm256_max_ps(peaks, _mm256_permute_ps(peaks, 0xb1))[0], gain = peak > 1e-30f ? 127 / peak : 0;
-        Ints codes[RUN_WORDS], total = {0};
-        UNROLL for (int w = 0; w < RUN_WORDS; w++) total += codes[w] = (Ints)_mm256_cvtps_epi32(load(x + w * LANES) * gain);
-        __m256i low = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
-        __m256i bytes = _mm256_packs_epi16(low, _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]));
+        __m256i codes[RUN_WORDS], total = {0};
+        UNROLL for (int w = 0; w < RUN_WORDS; w++) total = _mm256_add_epi32(total, codes[w] = _mm256_cvtps_epi32(values[w] * gain));
+        __m256i low = _mm256_packs_epi32(codes[0], codes[1]);
+        __m256i bytes = _mm256_packs_epi16(low, _mm256_packs_epi32(codes[2], codes[3]));
         bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
         const __m256i evens_first = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0d0b090e0c0a08, 0x0705030106040200));
         _mm256_storeu_si256((__m256i *)run->codes, _mm256_shuffle_epi8(bytes, evens_first));
-        run->scale = peak / 127 + sum(nan);
-        run->total = run->scale * sum(__builtin_convertvector(total, Floats));
+        run->scale = peak / 127 + sum_of_eight(nan);
+        run->total = run->scale * sum_of_eight(_mm256_cvtepi32_ps(total));
     }
 }
 
 /* Adds one run of one panel. Eight pairs of products, each at most 15 * 127 * 2, just fit 16 bits. */
 INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const Decoder *decoders, const Run *runs,
                     long stride, int first, int rows) {
-    __m256i dots[ROUNDED_ROWS][2] = {0};
+    Integers dots[ROUNDED_ROWS][2] = {0};
     __asm__ volatile("" : "+r"(runs)); /* Or the compiler loads the inputs once for all panels, and spills them. */
     UNROLL for (int w = 0; w < RUN_WORDS; w++) {
-        __builtin_prefetch((const char *)(words + w * BAND + first * LANES) + CODE_PREFETCH_BYTES);
+        UNROLL for (int line = 0; line < 2 * LANES; line += 16)
+            __builtin_prefetch((const char *)(words + w * BAND + first * LANES + line) + CODE_PREFETCH_BYTES, 0, HINT4);
         UNROLL for (int half = 0; half < 2; half++) {
             Words codes[2];
             UNROLL for (int v = 0; v < 2; v++) codes[v] = (Words)load(words + w * BAND + (first + v) * LANES) >> 4 * half & 0x0f0f0f0f;
             UNROLL for (int r = 0; r < rows; r++) {
-                __m256i x = _mm256_set1_epi32(runs[r * stride].codes[w][half]);
+                Integers x = X86(set1_epi32)(runs[r * stride].codes[w][half]);
                 UNROLL for (int v = 0; v < 2; v++) {
-                    dots[r][v] = _mm256_add_epi16(dots[r][v], _mm256_maddubs_epi16((__m256i)codes[v], x));
-                    __asm__("" : "+x"(dots[r][v])); /* Or the compiler defers the additions, and spills every product. */
+                    dots[r][v] = X86(add_epi16)(dots[r][v], X86(maddubs_epi16)((Integers)codes[v], x));
+                    __asm__("" : "+v"(dots[r][v])); /* Or the compiler defers the additions, and spills every product. */
                 }
             }
         }
@@ -65,14 +70,15 @@ INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const De
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int v = 0; v < 2; v++) {
             const Decoder *decoder = &decoders[first + v];
-            Floats dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(dots[r][v], _mm256_set1_epi16(1))) * runs[r * stride].scale;
-            Floats shifted = _mm256_fmadd_ps(decoder->offset, splat(runs[r * stride].total), sums[r][first + v]);
-            sums[r][first + v] = _mm256_fmadd_ps(dot, decoder->scales[0], shifted);
+            Floats dot = X86(cvtepi32_ps)(X86(madd_epi16)(dots[r][v], X86(set1_epi16)(1))) * runs[r * stride].scale;
+            Floats shifted = X86(fmadd_ps)(decoder->offset, splat(runs[r * stride].total), sums[r][first + v]);
+            sums[r][first + v] = X86(fmadd_ps)(dot, decoder->scales[0], shifted);
         }
     }
 }
 
 INLINE void multiply_rounded(const RoundedPlan *plan, long row, long band, int rows) {
+    if (rows > ROUNDED_ROWS) return;
     const Coded weight = plan->call.weight;
     const long stride = plan->runs_per_row, outputs = plan->call.product.outputs;
     const uint32_t *words = weight.words + band * stride * RUN_WORDS * BAND;
@@ -100,17 +106,13 @@ static void rounded_task(const void *argument, long index, int thread) {
     const long end = smaller(first + ROUNDED_BLOCK_ROWS, plan->call.product.rows), rest = (end - first) % ROUNDED_ROWS;
     for (long band = share * plan->bands / plan->shares; band < (share + 1) * plan->bands / plan->shares; band++) {
         for (long row = first; row < end - rest; row += ROUNDED_ROWS) multiply_rounded(plan, row, band, ROUNDED_ROWS);
-        switch (rest) {
-        case 1: multiply_rounded(plan, end - rest, band, 1); break;
-        case 2: multiply_rounded(plan, end - rest, band, 2); break;
-        case 3: multiply_rounded(plan, end - rest, band, 3); break;
-        }
+        WITH_ROWS(rest, multiply_rounded, plan, end - rest, band)
     }
 }
 #endif
 
 static bool rounded_matmul(Pool *pool, const CodedMatmul *job) {
-#ifdef WITH_AVX2
+#ifdef WITH_X86
     const Matmul *product = &job->product;
     if (job->weight.kind == INT4 && product->inputs % RUN == 0 && job->weight.group % RUN == 0) {
         RoundedPlan plan = {

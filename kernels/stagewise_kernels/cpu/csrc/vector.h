@@ -6,17 +6,29 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
 /* Calls f(..., TYPE) with a constant, so that each type gets a loop of its own. */
 #define WITH_TYPE(type, f, ...) \
     ((type) == BFLOAT16 ? f(__VA_ARGS__, BFLOAT16) : (type) == FLOAT16 ? f(__VA_ARGS__, FLOAT16) : f(__VA_ARGS__, FLOAT32))
 #define WITH_CACHE_TYPE(type, f, ...) ((type) == FLOAT8 ? f(__VA_ARGS__, FLOAT8) : WITH_TYPE(type, f, __VA_ARGS__))
 
-#ifdef WITH_AVX2
+/* X86(name) is the intrinsic of that name for a whole vector. */
+#if WITH_X86 == 512
+#define LANES 16
+#define REGISTERS 32
+#define X86(name) _mm512_##name
+typedef __m512i Integers;
+typedef __m256i HalfIntegers;
+#elif WITH_X86 == 256
 #define LANES 8
+#define REGISTERS 16
+#define X86(name) _mm256_##name
+typedef __m256i Integers;
+typedef __m128i HalfIntegers;
 #else
 #define LANES 4
+#define REGISTERS 16
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -30,8 +42,15 @@ INLINE long size_of(long type) { return type == FLOAT32 ? 4 : type == FLOAT8 ? 1
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+INLINE Floats larger(Floats a, Floats b) {
+#ifdef WITH_X86
+    return X86(max_ps)(a, b); /* Like the other, it gives b if either is NaN. */
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 INLINE Floats load(const void *from) {
     Floats x;
@@ -39,20 +58,32 @@ INLINE Floats load(const void *from) {
     return x;
 }
 
-INLINE float sum(Floats x) {
-#ifdef WITH_AVX2
+#ifdef WITH_X86
+INLINE float sum_of_eight(__m256 x) {
     __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
+}
+#endif
+
+INLINE float sum(Floats x) {
+#if WITH_X86 == 512
+    return _mm512_reduce_add_ps(x);
+#elif WITH_X86
+    return sum_of_eight(x);
 #else
     return (x[0] + x[2]) + (x[1] + x[3]);
 #endif
 }
 
+#ifdef WITH_X86
+INLINE __m128i load_bytes(const void *from) { return LANES == 16 ? _mm_loadu_si128(from) : _mm_loadl_epi64(from); }
+#endif
+
 INLINE Words widen_bytes(const void *from, long index) {
     const uint8_t *bytes = (const uint8_t *)from + index;
-#ifdef WITH_AVX2
-    return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+#ifdef WITH_X86
+    return (Words)X86(cvtepu8_epi32)(load_bytes(bytes));
 #else
     return (Words){bytes[0], bytes[1], bytes[2], bytes[3]};
 #endif
@@ -64,18 +95,22 @@ INLINE Floats widen_top_bytes(Words words) { return (Floats)((Words)((Ints)words
 /* LANES values of `type`, starting at element `index`. */
 INLINE Floats widen(const void *from, long index, long type) {
     if (type == FLOAT32) return load((const float *)from + index);
-#ifdef WITH_AVX2
+#ifdef WITH_X86
     if (type == FLOAT8) { /* Through float16: a cache has many subnormals, which some CPUs multiply slowly. */
-        __m128i bytes = _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)((const char *)from + index)));
-        return _mm256_cvtph_ps((__m128i)((Halves)bytes << 7 & 0xbfff)) * 256.0f;
+#if WITH_X86 == 512
+        Halves bytes = (Halves)_mm256_cvtepi8_epi16(load_bytes((const char *)from + index));
+#else
+        Halves bytes = (Halves)_mm_cvtepi8_epi16(load_bytes((const char *)from + index));
+#endif
+        return X86(cvtph_ps)((HalfIntegers)(bytes << 7 & 0xbfff)) * 256.0f;
     }
 #endif
     if (type == FLOAT8) return widen_top_bytes(widen_bytes(from, index) << 24);
     Halves halves;
     memcpy(&halves, (const uint16_t *)from + index, sizeof halves);
-#ifdef WITH_AVX2
-    if (type == FLOAT16) return _mm256_cvtph_ps((__m128i)halves);
-    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#ifdef WITH_X86
+    if (type == FLOAT16) return X86(cvtph_ps)((HalfIntegers)halves);
+    return (Floats)((Words)X86(cvtepu16_epi32)((HalfIntegers)halves) << 16);
 #else
     Words bits = __builtin_convertvector(halves, Words);
     if (type == BFLOAT16) return (Floats)(bits << 16);

@@ -1,0 +1,100 @@
+"""The scale study. Everything is simulated, except the real runs with which `check` compares the simulator."""
+
+import argparse
+import itertools
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+from simulator import Device, Link, Model, Ring
+from workloads import PLAIN, SMOL_360M, Engine, Workloads, ring_of
+
+LLAMA_70B_AWQ = Model(8192, 855.6e6, 128256 * 8192, weight_bits=4.16, cache_bytes=4096)
+SMOL = Model(960, 9.83e6, 49152 * 960, weight_bits=16, cache_bytes=1280)
+# 85% of the card's 1,008 GB/s, and 65% of its 165 TFLOP/s.
+RTX_4090 = Device(857e9, 107e12, step_seconds=0.0005, launch_seconds=0.0003, step_tokens=2048)
+STAGES, GIGABITS, DELAYS_MS = (2, 4, 8, 16, 32, 64), (1, 10), (0.2, 2, 20)
+# A 24 GB card has room for the cache of 100,000 tokens beside 20 layers.
+LAYERS, CACHE_TOKENS = 20, 100_000
+SATURATING = {"clients": 384, "prompt": 256, "output": 128, "requests": 3000}
+
+
+def equal_stages(count: int, link: Link, layers: int = LAYERS) -> Ring:
+    """With no head, so that only the scheduler and the links can leave a stage idle."""
+    return Ring(replace(LLAMA_70B_AWQ, head_parameters=0), RTX_4090, [layers] * count, link, CACHE_TOKENS)
+
+
+def grid(plot: Path | None) -> None:
+    print("| Simulated links |", " | ".join(map(str, STAGES)), "|\n|---|" + "---|" * len(STAGES))
+    rows = {}
+    for gigabits, delay in itertools.product(GIGABITS, DELAYS_MS):
+        loads = [equal_stages(count, Link(gigabits, delay / 1000)).saturate(**SATURATING) for count in STAGES]
+        rows[gigabits, delay] = [100 * load.stage_busy for load in loads]
+        cells = (f"{load.stage_busy:.1%} ({load.tokens_per_second:.0f})" for load in loads)
+        print(f"| {gigabits} Gbit/s, {delay} ms |", " | ".join(cells), "|", flush=True)
+    if plot:
+        from matplotlib.figure import Figure
+
+        figure = Figure((7, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for (gigabits, delay), busy in rows.items():
+            style = f"C{DELAYS_MS.index(delay)}o{'-' if gigabits == 10 else '--'}"
+            axes.plot(STAGES, busy, style, label=f"{gigabits} Gbit/s, {delay} ms")
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(STAGES, map(str, STAGES))
+        axes.set(title="Simulated: stages under saturating load", xlabel="Stages", ylabel="Busy, % of the time")
+        axes.grid(alpha=0.3)
+        axes.legend(ncols=2)
+        figure.savefig(plot)
+
+
+def llama() -> None:
+    print("| Simulated links | single | batch | prefill | Saturated | Stages busy |\n|---|---|---|---|---|---|")
+    links = [Link(gigabits, delay / 1000) for gigabits, delay in itertools.product(GIGABITS, DELAYS_MS)]
+    for link in Link(1, 0.0002, activation_bits=8.5), *links:
+        ring = Ring(LLAMA_70B_AWQ, RTX_4090, [21, 21, 21, 17], link, CACHE_TOKENS)
+        cells, load = " | ".join(f"{rate:,.1f}" for rate in _rates(ring, 1)), ring.saturate(**SATURATING)
+        name = f"{link.gigabits} Gbit/s, {1000 * link.delay:g} ms{', int8' * (link.activation_bits < 16)}"
+        print(f"| {name} | {cells} | {load.tokens_per_second:,.0f} | {load.stage_busy:.1%} |", flush=True)
+
+
+def _rates(engine: Engine, runs: int) -> list[float]:
+    workloads = Workloads(20000)
+    engine.generate(workloads.prompts(2, 64), 8)
+    measures = workloads.single, workloads.batch, workloads.prefill
+    return [statistics.median(measure(engine) for _ in range(runs)) for measure in measures]
+
+
+def check() -> None:
+    """Fit the device's two speeds to one real stage, and predict two."""
+    flags = SMOL_360M, *PLAIN
+    with ring_of(1, *flags, threads=1) as engine:
+        single, _, prefill = _rates(engine, 3)
+    device = Device(30e9, 100e9, step_seconds=0.0005, launch_seconds=0, step_tokens=512)
+    for _ in range(8):
+        modelled = _rates(Ring(SMOL, device, [32], Link(10, 0), CACHE_TOKENS), 1)
+        speeds = device.bytes_per_second * single / modelled[0], device.flops * prefill / modelled[2]
+        device = replace(device, bytes_per_second=speeds[0], flops=speeds[1])
+    print(f"One core: {device.bytes_per_second / 1e9:.1f} GB/s and {device.flops / 1e9:.0f} GFLOP/s\n")
+    print("| Delay on each link | single | batch | prefill |\n|---|---|---|---|")
+    for delay in 0, 0.01:
+        with ring_of(2, *flags, "--split", "18,14", threads=1, delay=delay) as engine:
+            real = _rates(engine, 3)
+        simulated = _rates(Ring(SMOL, device, [18, 14], Link(10, delay), CACHE_TOKENS), 3)
+        cells = (
+            f"{ours:.1f} / {theirs:.1f} ({ours / theirs - 1:+.0%})"
+            for ours, theirs in zip(simulated, real, strict=True)
+        )
+        print(f"| {1000 * delay:g} ms, simulated / real |", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=["grid", "llama", "check"])
+    parser.add_argument("--plot", type=Path, help="where to draw the grid")
+    args = parser.parse_args()
+    {"grid": lambda: grid(args.plot), "llama": llama, "check": check}[args.study]()
+
+
+if __name__ == "__main__":
+    main()

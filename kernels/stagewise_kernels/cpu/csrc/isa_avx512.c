@@ -1,0 +1,25 @@
+/* The kernels for x86 with AVX-512 F, BW, DQ and VL. Only chosen on a CPU that has them. */
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c,prefer-vector-width=512")
+#endif
+
+#define WITH_X86 512
+#include "attention.h"
+#include "coded.h"
+#include "matmul.h"
+#include "rounded.h"
+#include "rowwise.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const Kernels avx512_kernels = ALL_KERNELS;
+#endif

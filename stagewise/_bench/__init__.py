@@ -1,0 +1,1 @@
+"""`stagewise bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,15 @@
+"""A small scheduler, with no ring behind it."""
+
+from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.batching import SchedulerLimits
+from stagewise_router.cache import Cache
+from stagewise_router.pages import PrefixHasher
+from stagewise_router.scheduler import Scheduler
+from support.simulation import CHUNK, FULL, PAGE, WINDOW
+
+
+def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,), draft_tokens=0):
+    limits = SchedulerLimits(stages, lanes or stages, tokens, sequences, draft_tokens)
+    rules = [pb.CacheGroup(kind=kind, span=32 * (kind in (WINDOW, CHUNK))) for kind in kinds]
+    pools = pages if isinstance(pages, list) else [pages] * len(rules)
+    return Scheduler(limits, Cache(rules, pools, PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))

@@ -1,0 +1,42 @@
+"""A recorded pass on CPU must do what the pass itself would."""
+
+import pytest
+import torch
+
+from stagewise_kernels.cpu.ops import CpuOps
+from support import in_process
+from support.reference import random_prompt
+
+
+def test_a_replay_follows_new_values_without_running_python():
+    ops, x, weight, runs = CpuOps(torch.float32, 2), torch.randn(2, 8), torch.randn(8, 8), []
+    (matrix := ops.matrix(8, 8, torch.float32)).fill(0, weight)
+
+    def run():
+        runs.append(1)
+        hidden = matrix(x * 2).relu_()
+        hidden[:, :4] += x[:, 4:]
+        return matrix(hidden).t()
+
+    replay = ops.record(run)
+    for _ in range(3):
+        expected = (2 * x.normal_() @ weight.T).relu() + torch.cat([x[:, 4:], torch.zeros(2, 4)], 1)
+        torch.testing.assert_close(replay(), weight @ expected.T)
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "looks",
+    [lambda x: x * x[0].item(), lambda x: x if x[0] > 0 else -x, lambda x: x[x > 0], lambda x: x.relu().nonzero()],
+)
+def test_a_pass_that_looks_at_values_is_not_replayed(looks):
+    x = torch.tensor([1.0, -2, 3])
+    replay = CpuOps(torch.float32, 1).record(lambda: looks(x))
+    x.neg_()
+    assert torch.equal(replay(), looks(x))
+
+
+def test_replayed_decodes_equal_eager_ones_bit_for_bit(model):
+    prompts = [random_prompt(length) for length in (15, 1, 30, 7)]
+    eager, replayed = (in_process.generate(model, [0, 2, 6], prompts, 20, enforce_eager=x) for x in (True, False))
+    assert eager == replayed
