@@ -34,12 +34,12 @@ def packed(ops, weight):
     return matrix
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 8), (70, 33), (330, 120), (129, 2880)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (3, 2), (16, 8), (70, 33), (330, 120), (129, 2880)])
 def test_matmul(ops, dtype, outputs, inputs):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     matrix, x = packed(ops, weight), torch.randn(131, inputs)
-    whole = matrix(x)
-    torch.testing.assert_close(whole, (x.double() @ weight.double().T).float(), atol=2e-5, rtol=1e-5)
+    whole, used = matrix(x), x.bfloat16() if ops.pairs and inputs % 2 == 0 else x
+    torch.testing.assert_close(whole, (used.double() @ weight.double().T).float(), atol=2e-5, rtol=1e-5)
     for rows in range(1, 14):
         assert torch.equal(matrix(x[:rows]), whole[:rows]), "a row's result must not depend on its batch"
 

@@ -13,6 +13,7 @@ from stagewise_kernels.packing import FP8, TABLES, Packed, Packing, Rows, as_den
 TYPE_CODES: Final = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3, torch.uint8: 4}
 _CODE_KINDS: Final = {"int4": 0, "int8": 1, "fp4": 2, "nf4": 2, "fp8": 3}
 _BAND: Final = _native.BAND
+_PAIRS: Final = 5
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -42,14 +43,15 @@ class _Banded(Matrix):
 
     def __init__(self, context: "_native._Context", outputs: int, inputs: int) -> None:
         self._context, self._outputs, self._inputs = context, outputs, inputs
+        self._width = inputs  # Of the activations.
 
     def _allocate(self, arena: Arena, columns: int, dtype: torch.dtype) -> Tensor:
         return arena.take((self._outputs + -self._outputs % _BAND) * columns * dtype.itemsize).view(dtype)
 
     def _output_for(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
-        if inputs != self._inputs:
-            raise ValueError(f"expected {self._inputs} inputs, got {inputs}")
+        if inputs != self._width:
+            raise ValueError(f"expected {self._width} inputs, got {inputs}")
         return x.new_empty((rows, self._outputs))
 
 
@@ -62,6 +64,7 @@ class PanelMatrix(_Banded):
         super().__init__(context, outputs, inputs)
         self._storage = self._allocate(arena, inputs, dtype)
         self._address, self._type = self._storage.data_ptr(), TYPE_CODES[dtype]
+        self._product = self._type
 
     def fill(self, first_row: int, rows: Rows) -> None:
         rows = as_dense(rows).to(self._storage.dtype).contiguous()
@@ -72,7 +75,7 @@ class PanelMatrix(_Banded):
     def __call__(self, x: Tensor) -> Tensor:
         out = self._output_for(x)
         _native.matmul(
-            self._context, out.data_ptr(), address(x), self._address, self._type, len(x), self._outputs, self._inputs
+            self._context, out.data_ptr(), address(x), self._address, self._product, len(x), self._outputs, self._inputs
         )
         return out
 
@@ -81,6 +84,20 @@ class PanelMatrix(_Banded):
         at = address(ids, torch.int32)
         _native.gather(self._context, out.data_ptr(), self._address, at, self._type, len(ids), self._inputs)
         return out
+
+
+class PairedMatrix(PanelMatrix):
+    """bfloat16, two inputs to a word, for a CPU that multiplies such pairs. Activations are rounded to match."""
+
+    def __init__(self, context: "_native._Context", arena: Arena, outputs: int, inputs: int) -> None:
+        super().__init__(context, arena, outputs, inputs // 2, torch.float32)
+        self._width, self._product = inputs, _PAIRS
+
+    def fill(self, first_row: int, rows: Rows) -> None:
+        super().fill(first_row, as_dense(rows).bfloat16().contiguous().view(torch.float32))
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return super().rows(ids).view(torch.bfloat16).float()
 
 
 class CodedMatrix(_Banded):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stagewise_kernels.cpu import _native, tape
-from stagewise_kernels.cpu.matrices import TYPE_CODES, Arena, CodedMatrix, PanelMatrix, address
+from stagewise_kernels.cpu.matrices import TYPE_CODES, Arena, CodedMatrix, PairedMatrix, PanelMatrix, address
 from stagewise_kernels.layout import Gating, LayerCache, Rotation
 from stagewise_kernels.matrices import Matrix
 from stagewise_kernels.packing import Layout, Packing
@@ -31,6 +31,7 @@ class CpuOps(Ops):
         self.name = f"c-{instruction_set}"
         self.activation_dtype = torch.float32
         self.context = _native.context(threads, instruction_set)
+        self.pairs = dtype is torch.bfloat16 and instruction_set == "avx512" and _native.prefers_pairs()
         self._arena = Arena()
 
     def record(self, run: Callable[[], _T]) -> Callable[[], _T]:
@@ -43,6 +44,8 @@ class CpuOps(Ops):
     def matrix(self, outputs: int, inputs: int, layout: Layout) -> Matrix:
         if isinstance(layout, Packing):
             return CodedMatrix(self.context, self._arena, outputs, inputs, layout, exact=self.dtype is torch.float32)
+        if self.pairs and layout is torch.bfloat16 and inputs % 2 == 0:
+            return PairedMatrix(self.context, self._arena, outputs, inputs)
         return PanelMatrix(self.context, self._arena, outputs, inputs, layout)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -146,7 +146,7 @@ static bool coded_matmul(Pool *pool, const CodedMatmul *job) {
         .panels = pool_scratch(pool, panel_floats + job->product.rows * inputs),
     };
     if (!plan.panels) return false;
-    long blocks = plan_matmul(pool, &plan.tiling, &job->product, plan.panels + panel_floats);
+    long blocks = plan_matmul(pool, &plan.tiling, &job->product, plan.panels + panel_floats, TILE_ROWS);
     pool_run(pool, coded_task, &plan, blocks * plan.tiling.bands);
     return true;
 }

@@ -5,7 +5,7 @@
 
 #include "pool.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* Of a cache. */, EXPONENT /* Of scales. */ };
+enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 /* Of a cache. */, EXPONENT /* Of scales. */, PAIRS /* Of bfloat16. */ };
 enum { INT4, INT8, TABLE, E4M3 }; /* What a quantized weight's codes are. */
 enum { SILU, CLAMPED, SITU }; /* See Gating in layout.py. */
 enum { BAND = 64 };           /* A matrix's outputs are padded to a multiple of this. */

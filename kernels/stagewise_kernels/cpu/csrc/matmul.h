@@ -1,6 +1,8 @@
 /* Products with a weight packed as [outputs / PANEL][inputs][PANEL], widened in registers.
  *
- * Every output sums its inputs in order, so a row's result does not depend on the rest of the batch. */
+ * Every output sums its inputs in order, so a row's result does not depend on the rest of the batch.
+ *
+ * With PAIRS, an input is a word of two bfloat16, which one instruction multiplies. Activations are rounded to match. */
 #pragma once
 #include "vector.h"
 #ifndef HINT
@@ -19,8 +21,6 @@ enum {
     PANEL_VECTORS = PANEL / LANES,
     TILE_ROWS = REGISTERS * 3 / 4 / PANEL_VECTORS, /* The other registers hold operands. */
     BLOCK_BYTES = REGISTERS << 14,                 /* Of activations: they stay in L2 while the panels stream past. */
-    PREFETCH_BYTES = 1024,
-    SHARES_PER_THREAD = 8,
 };
 
 /* bfloat16 outputs i and i + LANES share a word, so that a shift and a mask widen two vectors. */
@@ -76,18 +76,41 @@ static bool gather(Pool *pool, const Gather *job) {
 typedef struct {
     Matmul call;
     float *tiles; /* The activations as [tile][inputs][rows of the tile]. */
-    long bands, block_rows, shares;
+    long bands, tile_rows, block_rows, shares;
 } MatmulPlan;
+
+#if WITH_X86 == 512
+INLINE void transpose_pairs(float *to, const float *from, long rows, long inputs) {
+    for (long k = 0; k < inputs; k += LANES / 2) {
+        const long count = smaller(LANES / 2, inputs - k);
+        for (long r = 0; r < rows; r++) {
+            __m512 values = _mm512_maskz_loadu_ps((1 << 2 * count) - 1, from + 2 * (r * inputs + k));
+            __m256 pairs = (__m256)_mm512_cvtneps_pbh(values);
+            for (long i = 0; i < count; i++) to[(k + i) * rows + r] = pairs[i];
+        }
+    }
+}
+#endif
 
 static void transpose_task(const void *argument, long tile, int thread) {
     const MatmulPlan *plan = argument;
-    long inputs = plan->call.inputs, rows = smaller(TILE_ROWS, plan->call.rows - tile * TILE_ROWS);
-    const float *from = plan->call.x + tile * TILE_ROWS * inputs;
-    float *to = plan->tiles + tile * TILE_ROWS * inputs;
+    long inputs = plan->call.inputs, row = tile * plan->tile_rows, rows = smaller(plan->tile_rows, plan->call.rows - row);
+    const float *from = plan->call.x + row * inputs;
+    float *to = plan->tiles + row * inputs;
+#if WITH_X86 == 512
+    if (plan->call.type == PAIRS) return transpose_pairs(to, from + row * inputs, rows, inputs);
+#endif
     if (rows == 1) memcpy(to, from, inputs * sizeof(float));
     else
         for (long k = 0; k < inputs; k++)
             for (long r = 0; r < rows; r++) to[k * rows + r] = from[r * inputs + k];
+}
+
+INLINE Floats add_product(Floats total, Floats w, float x, long type) {
+#if WITH_X86 == 512
+    if (type == PAIRS) return _mm512_dpbf16_ps(total, (__m512bh)w, (__m512bh)_mm512_set1_ps(x));
+#endif
+    return total + w * x;
 }
 
 typedef Floats Sums[TILE_ROWS][PANEL_GROUP][PANEL_VECTORS];
@@ -128,13 +151,10 @@ INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, Ahead
     for (long k = 0; k < inputs; k++, x += rows, weights += step, ahead.from += ahead.step) {
         UNROLL for (int p = 0; p < panels; p++) {
             Floats w[PANEL_VECTORS];
-            __builtin_prefetch(ahead.from + p * inputs * step, 0, HINT);
-#ifdef NEAR
-            __builtin_prefetch(weights + p * inputs * step + NEAR);
-#endif
+            UNROLL for (long line = 0; line < step; line += 64) __builtin_prefetch(ahead.from + p * inputs * step + line, 0, HINT);
             widen_panel_row(w, weights + p * inputs * step, type);
             UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] += w[v] * x[r];
+                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] = add_product(sums[r][p][v], w[v], x[r], type);
         }
     }
     store_sums(&plan->call, sums, row, panel, rows, panels);
@@ -172,7 +192,7 @@ INLINE void multiply_few(const MatmulPlan *plan, long row, long first, long end,
 INLINE void multiply_block(const MatmulPlan *plan, long index, long type) {
     const long share = index % plan->shares, row = index / plan->shares * plan->block_rows;
     const long first = share * plan->bands / plan->shares * PANEL_GROUP, end = (share + 1) * plan->bands / plan->shares * PANEL_GROUP;
-    const long rows = smaller(plan->block_rows, plan->call.rows - row), tiles = divide_up(rows, TILE_ROWS);
+    const long rows = smaller(plan->block_rows, plan->call.rows - row), tiles = divide_up(rows, plan->tile_rows);
     if (2 * rows <= TILE_ROWS) {
         WITH_ROWS(rows, multiply_few, plan, row, first, end, type)
         return;
@@ -182,28 +202,30 @@ INLINE void multiply_block(const MatmulPlan *plan, long index, long type) {
     for (long panel = first; panel < end; panel++) {
         for (long tile = 0; tile < tiles; tile++) {
             Ahead ahead = {panel_at(&plan->call, panel + 1, type) + tile * step * plan->call.inputs, step};
-            long count = smaller(TILE_ROWS, rows - tile * TILE_ROWS);
-            multiply_panel(plan, panel_at(&plan->call, panel, type), ahead, row + tile * TILE_ROWS, count, panel, type);
+            long count = smaller(plan->tile_rows, rows - tile * plan->tile_rows);
+            multiply_panel(plan, panel_at(&plan->call, panel, type), ahead, row + tile * plan->tile_rows, count, panel, type);
         }
     }
 }
 
 static void matmul_task(const void *argument, long index, int thread) {
     const MatmulPlan *plan = argument;
-    WITH_TYPE(plan->call.type, multiply_block, plan, index);
+    if (LANES == 16 && plan->call.type == PAIRS) multiply_block(plan, index, PAIRS);
+    else WITH_TYPE(plan->call.type, multiply_block, plan, index);
 }
 
 /* Transposes the activations into `tiles`, and returns how many blocks of rows they make. */
-static long plan_matmul(Pool *pool, MatmulPlan *plan, const Matmul *job, float *tiles) {
+static long plan_matmul(Pool *pool, MatmulPlan *plan, const Matmul *job, float *tiles, long tile_rows) {
     long block_tiles = BLOCK_BYTES / (TILE_ROWS * job->inputs * sizeof(float)), bands = divide_up(job->outputs, BAND);
     *plan = (MatmulPlan){
         .call = *job,
         .tiles = tiles,
         .bands = bands,
-        .block_rows = (block_tiles < 4 ? 4 : block_tiles) * TILE_ROWS,
+        .tile_rows = tile_rows,
+        .block_rows = (block_tiles < 4 ? 4 : block_tiles) * tile_rows,
         .shares = smaller(bands, SHARES * pool_threads(pool)),
     };
-    pool_run(pool, transpose_task, plan, divide_up(job->rows, TILE_ROWS));
+    pool_run(pool, transpose_task, plan, divide_up(job->rows, tile_rows));
     return divide_up(job->rows, plan->block_rows);
 }
 
@@ -211,7 +233,9 @@ static bool matmul(Pool *pool, const Matmul *job) {
     MatmulPlan plan;
     float *tiles = pool_scratch(pool, job->rows * job->inputs);
     if (!tiles) return false;
-    long blocks = plan_matmul(pool, &plan, job, tiles);
+    /* Tiles of even size, since a small last one would wait on its own sums. */
+    long tile_rows = job->rows > TILE_ROWS ? divide_up(job->rows, divide_up(job->rows, TILE_ROWS)) : TILE_ROWS;
+    long blocks = plan_matmul(pool, &plan, job, tiles, tile_rows);
     pool_run(pool, matmul_task, &plan, blocks * plan.shares);
     return true;
 }

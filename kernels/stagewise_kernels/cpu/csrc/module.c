@@ -30,11 +30,9 @@ typedef struct {
 
 static const Kernels *find_kernels(const char *name) {
 #if defined(__x86_64__)
-    /* Every CPU with these two has F16C. */
+    /* Every CPU with these has the rest of what its kernels use. */
     if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2_kernels;
-    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-        return &avx512_kernels;
+    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512vnni")) return &avx512_kernels;
 #endif
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
@@ -42,6 +40,14 @@ static const Kernels *find_kernels(const char *name) {
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     if (find_kernels("avx512")) return Py_BuildValue("[sss]", "avx512", "avx2", "portable");
     return find_kernels("avx2") ? Py_BuildValue("[ss]", "avx2", "portable") : Py_BuildValue("[s]", "portable");
+}
+
+/* Intel's CPUs take longer over a pair than over two floats. */
+static PyObject *prefers_pairs(PyObject *module, PyObject *unused) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) Py_RETURN_TRUE;
+#endif
+    Py_RETURN_FALSE;
 }
 
 static void free_context(PyObject *capsule) {
@@ -136,6 +142,7 @@ KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&O&lllllllllf", AT(out), AT(queries
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU can run, fastest first."},
+    {"prefers_pairs", prefers_pairs, METH_NOARGS, "Whether the avx512 kernels are faster on PAIRS."},
     {"context", new_context, METH_VARARGS, "Start the threads that run kernels."},
     {"record", record, METH_VARARGS, "Append every call to a bytearray from now on, or stop, given None."},
     {"replay", replay, METH_VARARGS, "Make recorded calls again. Their tensors must still be alive."},

@@ -47,7 +47,20 @@ static void round_task(const void *argument, long row, int thread) {
     }
 }
 
-/* Adds one run of one panel. Eight pairs of products, each at most 15 * 127 * 2, just fit 16 bits. */
+/* Without VNNI, the sums are in pairs of 16 bits: eight times two products, each at most 15 * 127, just fit. */
+INLINE Integers add_dots(Integers dots, Integers codes, Integers x) {
+#if WITH_X86 == 512
+    return _mm512_dpbusd_epi32(dots, codes, x);
+#else
+    return _mm256_add_epi16(dots, _mm256_maddubs_epi16(codes, x));
+#endif
+}
+
+INLINE Floats finish_dots(Integers dots) {
+    return X86(cvtepi32_ps)(WITH_X86 == 512 ? dots : X86(madd_epi16)(dots, X86(set1_epi16)(1)));
+}
+
+/* Adds one run of one panel. */
 INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const Decoder *decoders, const Run *runs,
                     long stride, int first, int rows) {
     Integers dots[ROUNDED_ROWS][2] = {0};
@@ -61,7 +74,7 @@ INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const De
             UNROLL for (int r = 0; r < rows; r++) {
                 Integers x = X86(set1_epi32)(runs[r * stride].codes[w][half]);
                 UNROLL for (int v = 0; v < 2; v++) {
-                    dots[r][v] = X86(add_epi16)(dots[r][v], X86(maddubs_epi16)((Integers)codes[v], x));
+                    dots[r][v] = add_dots(dots[r][v], (Integers)codes[v], x);
                     __asm__("" : "+v"(dots[r][v])); /* Or the compiler defers the additions, and spills every product. */
                 }
             }
@@ -70,7 +83,7 @@ INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const De
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int v = 0; v < 2; v++) {
             const Decoder *decoder = &decoders[first + v];
-            Floats dot = X86(cvtepi32_ps)(X86(madd_epi16)(dots[r][v], X86(set1_epi16)(1))) * runs[r * stride].scale;
+            Floats dot = finish_dots(dots[r][v]) * runs[r * stride].scale;
             Floats shifted = X86(fmadd_ps)(decoder->offset, splat(runs[r * stride].total), sums[r][first + v]);
             sums[r][first + v] = X86(fmadd_ps)(dot, decoder->scales[0], shifted);
         }

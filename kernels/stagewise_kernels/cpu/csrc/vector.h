@@ -38,7 +38,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
 INLINE long divide_up(long a, long b) { return (a + b - 1) / b; }
-INLINE long size_of(long type) { return type == FLOAT32 ? 4 : type == FLOAT8 ? 1 : 2; }
+INLINE long size_of(long type) { return type == FLOAT32 || type == PAIRS ? 4 : type == FLOAT8 ? 1 : 2; }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
@@ -94,7 +94,7 @@ INLINE Floats widen_top_bytes(Words words) { return (Floats)((Words)((Ints)words
 
 /* LANES values of `type`, starting at element `index`. */
 INLINE Floats widen(const void *from, long index, long type) {
-    if (type == FLOAT32) return load((const float *)from + index);
+    if (type == FLOAT32 || type == PAIRS) return load((const float *)from + index);
 #ifdef WITH_X86
     if (type == FLOAT8) { /* Through float16: a cache has many subnormals, which some CPUs multiply slowly. */
 #if WITH_X86 == 512
