@@ -5,15 +5,6 @@
  * With PAIRS, an input is a word of two bfloat16, which one instruction multiplies. Activations are rounded to match. */
 #pragma once
 #include "vector.h"
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef FAR
-#define FAR 2048
-#endif
-#ifndef SHARES
-#define SHARES 4
-#endif
 
 enum {
     PANEL = LANES < 8 ? 16 : 2 * LANES,
@@ -21,6 +12,8 @@ enum {
     PANEL_VECTORS = PANEL / LANES,
     TILE_ROWS = REGISTERS * 3 / 4 / PANEL_VECTORS, /* The other registers hold operands. */
     BLOCK_BYTES = REGISTERS << 14,                 /* Of activations: they stay in L2 while the panels stream past. */
+    PREFETCH_BYTES = 2048,
+    SHARES_PER_THREAD = 4,
 };
 
 /* bfloat16 outputs i and i + LANES share a word, so that a shift and a mask widen two vectors. */
@@ -151,7 +144,8 @@ INLINE void multiply_tile(const MatmulPlan *plan, const void *first_panel, Ahead
     for (long k = 0; k < inputs; k++, x += rows, weights += step, ahead.from += ahead.step) {
         UNROLL for (int p = 0; p < panels; p++) {
             Floats w[PANEL_VECTORS];
-            UNROLL for (long line = 0; line < step; line += 64) __builtin_prefetch(ahead.from + p * inputs * step + line, 0, HINT);
+            UNROLL for (long line = 0; line < step; line += 64)
+                __builtin_prefetch(ahead.from + p * inputs * step + line, 0, 2); /* Into L2. */
             widen_panel_row(w, weights + p * inputs * step, type);
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[r][p][v] = add_product(sums[r][p][v], w[v], x[r], type);
@@ -184,7 +178,7 @@ INLINE void multiply_few(const MatmulPlan *plan, long row, long first, long end,
     const int panels = smaller(4 * rows <= TILE_ROWS ? 4 : 2, PANEL_GROUP);
     for (long panel = first; panel < end; panel += panels) {
         const char *weights = panel_at(&plan->call, panel, type);
-        Ahead ahead = {weights + FAR, PANEL * size_of(type)};
+        Ahead ahead = {weights + PREFETCH_BYTES, PANEL * size_of(type)};
         multiply_tile(plan, weights, ahead, row, panel, rows, panels, type);
     }
 }
@@ -223,7 +217,7 @@ static long plan_matmul(Pool *pool, MatmulPlan *plan, const Matmul *job, float *
         .bands = bands,
         .tile_rows = tile_rows,
         .block_rows = (block_tiles < 4 ? 4 : block_tiles) * tile_rows,
-        .shares = smaller(bands, SHARES * pool_threads(pool)),
+        .shares = smaller(bands, SHARES_PER_THREAD * pool_threads(pool)),
     };
     pool_run(pool, transpose_task, plan, divide_up(job->rows, tile_rows));
     return divide_up(job->rows, plan->block_rows);

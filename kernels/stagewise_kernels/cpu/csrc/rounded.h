@@ -3,9 +3,6 @@
  * Integer instructions do four times the work of float ones. Other instruction sets use the exact product. */
 #pragma once
 #include "coded.h"
-#ifndef HINT4
-#define HINT4 3
-#endif
 
 #ifdef WITH_X86
 enum { RUN = 32, RUN_WORDS = RUN / 8, ROUNDED_ROWS = REGISTERS / 4, ROUNDED_BLOCK_ROWS = 64, BAND_VECTORS = BAND / LANES };
@@ -67,7 +64,7 @@ INLINE void add_run(Floats sums[][BAND_VECTORS], const uint32_t *words, const De
     __asm__ volatile("" : "+r"(runs)); /* Or the compiler loads the inputs once for all panels, and spills them. */
     UNROLL for (int w = 0; w < RUN_WORDS; w++) {
         UNROLL for (int line = 0; line < 2 * LANES; line += 16)
-            __builtin_prefetch((const char *)(words + w * BAND + first * LANES + line) + CODE_PREFETCH_BYTES, 0, HINT4);
+            __builtin_prefetch((const char *)(words + w * BAND + first * LANES + line) + CODE_PREFETCH_BYTES);
         UNROLL for (int half = 0; half < 2; half++) {
             Words codes[2];
             UNROLL for (int v = 0; v < 2; v++) codes[v] = (Words)load(words + w * BAND + (first + v) * LANES) >> 4 * half & 0x0f0f0f0f;
