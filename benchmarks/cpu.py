@@ -1,6 +1,7 @@
 """Runs the three workloads on Stagewise and llama.cpp in turn, on the same cores, and prints the ratios."""
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -60,15 +61,13 @@ def main() -> None:
             engine.generate(workloads.prompts(2, 64), 8)
 
         measures = workloads.single, workloads.batch, workloads.prefill
-        samples: dict[str, list[list[float]]] = {name: [] for name in engines}
-        for run in range(args.runs):  # Taking turns within each run spreads the machine's drift over all engines.
-            for name, engine in engines.items():
-                samples[name].append([measure(engine) for measure in measures])
-                print(f"run {run + 1}, {name}:", *(f"{x:.1f}" for x in samples[name][-1]), file=sys.stderr)
+        samples = {name: [list[float]() for _ in measures] for name in engines}
+        # Engines take turns at every measurement, so that the machine's drift falls on all alike.
+        for (index, measure), _, name in itertools.product(enumerate(measures), range(args.runs), engines):
+            samples[name][index].append(rate := measure(engines[name]))
+            print(f"{measure.__name__}, {name}: {rate:.1f}", file=sys.stderr)
 
-    medians = {
-        name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in samples.items()
-    }
+    medians = {name: list(map(statistics.median, rates)) for name, rates in samples.items()}
     print(f"{args.model}, {args.threads} threads, tokens/s, median of {args.runs}. {peer.description}\n")
     print("| Engine | single | batch | prefill |\n|---|---|---|---|")
     for name, figures in medians.items():

@@ -12,6 +12,7 @@ from stagewise_kernels.cpu.ops import CpuOps
 from stagewise_kernels.layout import AttentionShape, Gating, LayerCache, Rotation
 from stagewise_kernels.reference import Ops
 from support.batches import GATINGS, PACKINGS, PADDING, REACHES, ROPES, fp8_case, paged_batch, random_packed, rope_case
+from support.draws import check_sampling, check_sampling_of_broken_logits
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 
@@ -177,3 +178,12 @@ def test_an_fp8_cache(ops, dtype):
         for backend in TorchAttention(), CpuAttention(ops):
             out = backend.prepare(layout)(queries, cache, shape.head_dim**-0.5, None)
             torch.testing.assert_close(out, expected.float(), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("vocab", "repeats"), [(3, 50), (331, 100), (49152, 3)])
+def test_sampling_draws_the_same_tokens(ops, dtype, vocab, repeats):
+    check_sampling(ops, REFERENCE, "cpu", dtype, vocab, repeats)
+
+
+def test_sampling_survives_logits_that_are_not_finite(ops, dtype):
+    check_sampling_of_broken_logits(ops, "cpu", dtype)

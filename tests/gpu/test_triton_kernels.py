@@ -1,14 +1,12 @@
 """Every Triton kernel against its reference: compiled on a GPU, interpreted on a CPU."""
 
-import numpy as np
 import pytest
 import torch
 
 from stagewise_kernels import selection
-from stagewise_kernels.layout import AttentionShape, SamplingRows
+from stagewise_kernels.layout import AttentionShape
 from stagewise_kernels.packing import Packed
 from stagewise_kernels.reference import Ops
-from stagewise_kernels.sampling import noise_keys
 from support.batches import (
     GATINGS,
     PACKINGS,
@@ -21,6 +19,7 @@ from support.batches import (
     random_packed,
     rope_case,
 )
+from support.draws import check_sampling, check_sampling_of_broken_logits
 
 MIXED = [(1, 1), (1, 65), PADDING, (1, 203), (2, 2), (1, 40), (70, 70), PADDING, (47, 190)]
 DECODES = [(1, 700), (1, 64), PADDING]
@@ -170,26 +169,8 @@ def test_attention_at_full_size(kernels, device, dtype):
 
 @pytest.mark.parametrize("vocab", [330, 20001])
 def test_sampling_draws_the_same_tokens(kernels, reference_ops, device, dtype, vocab):
-    settings = [(0, 0, 1), (1, 0, 1), (0.7, 20, 1), (1.3, 0, 0.6), (2, 50, 0.5), (2, 1, 1), (2, 0, 0), (1, vocab, 0.99)]
-    settings *= 2 if device == "cpu" else 50
-    temperatures, top_ks, top_ps = torch.tensor(settings, device=device).T.contiguous()
-    count = len(settings)
-    keys = torch.from_numpy(noise_keys(np.arange(count, dtype=np.uint64), np.arange(count, dtype=np.int32)))
-    rows = SamplingRows(temperatures, top_ps, top_ks.int(), keys.to(device))
-    logits = (torch.randn(count, vocab, device=device) * 2).to(dtype)
-    logits[::3, 5:50] = -torch.inf
-    tokens, log_totals = kernels.ops.sample(logits, rows)
-    expected_tokens, expected_totals = reference_ops.sample(logits, rows)
-    assert tokens.tolist() == expected_tokens.tolist()
-    torch.testing.assert_close(log_totals, expected_totals)
+    check_sampling(kernels.ops, reference_ops, device, dtype, vocab, repeats=2 if device == "cpu" else 50)
 
 
 def test_sampling_survives_logits_that_are_not_finite(kernels, device, dtype):
-    logits = torch.randn(5, 330, device=device).to(dtype)
-    logits[0], logits[1, 7], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
-    ones = torch.ones(5, device=device)
-    tokens, log_totals = kernels.ops.sample(
-        logits, SamplingRows(ones, ones / 2, (ones * 9).int(), ones.repeat(2).int())
-    )
-    assert log_totals.isfinite().tolist() == [False] * 4 + [True]
-    assert all(0 <= token < 330 for token in tokens.tolist())
+    check_sampling_of_broken_logits(kernels.ops, device, dtype)

@@ -67,3 +67,16 @@ def attention(
     scale: float,
     /,
 ) -> None: ...
+def sample(
+    context: _Context,
+    tokens: int,
+    log_totals: int,
+    logits: int,
+    temperatures: int,
+    top_ps: int,
+    top_ks: int,
+    keys: int,
+    rows: int,
+    vocab: int,
+    /,
+) -> None: ...

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stagewise_kernels.cpu import _native, tape
 from stagewise_kernels.cpu.matrices import TYPE_CODES, Arena, CodedMatrix, PairedMatrix, PanelMatrix, address
-from stagewise_kernels.layout import Gating, LayerCache, Rotation
+from stagewise_kernels.layout import Gating, LayerCache, Rotation, SamplingRows
 from stagewise_kernels.matrices import Matrix
 from stagewise_kernels.packing import Layout, Packing
 from stagewise_kernels.reference import Ops
@@ -73,3 +73,13 @@ class CpuOps(Ops):
         out, kind = gate_up.new_empty((rows, width // 2)), _GATING_CODES[gating.kind]
         _native.gate(self.context, out.data_ptr(), address(gate_up), rows, width // 2, kind, gating.a, gating.b)
         return out
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
+        logits = logits.float().contiguous()
+        count, vocab = logits.shape
+        tokens, log_totals = torch.empty(count, dtype=torch.int32), torch.empty(count)
+        _native.sample(
+            self.context, tokens.data_ptr(), log_totals.data_ptr(), address(logits), address(rows.temperatures),
+            address(rows.top_ps), address(rows.top_ks, torch.int32), address(rows.keys, torch.int32), count, vocab,
+        )  # fmt: skip
+        return tokens, log_totals

@@ -16,6 +16,7 @@
 #include "matmul.h"
 #include "rounded.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -4,5 +4,6 @@
 #include "matmul.h"
 #include "rounded.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 const Kernels portable_kernels = ALL_KERNELS;

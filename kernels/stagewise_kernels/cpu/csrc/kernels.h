@@ -77,6 +77,15 @@ typedef struct {
     float scale;
 } Attention;
 
+typedef struct {
+    int32_t *tokens;
+    float *log_totals;
+    const float *logits, *temperatures, *top_ps;
+    const int32_t *top_ks;
+    const uint32_t *keys;
+    long rows, vocab;
+} Sample;
+
 /* One source, compiled once per instruction set. Each returns false if it ran out of memory. */
 typedef struct {
     bool (*pack)(Pool *, const Pack *);
@@ -88,8 +97,9 @@ typedef struct {
     bool (*gate)(Pool *, const Gate *);
     bool (*rope_and_cache)(Pool *, const RopeAndCache *);
     bool (*attention)(Pool *, const Attention *);
+    bool (*sample)(Pool *, const Sample *);
 } Kernels;
 
-#define ALL_KERNELS {pack, gather, matmul, coded_matmul, rounded_matmul, add_rms_norm, gate, rope_and_cache, attention}
+#define ALL_KERNELS {pack, gather, matmul, coded_matmul, rounded_matmul, add_rms_norm, gate, rope_and_cache, attention, sample}
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

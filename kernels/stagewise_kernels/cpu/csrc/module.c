@@ -25,6 +25,7 @@ typedef struct {
         Gate Gate;
         RopeAndCache RopeAndCache;
         Attention Attention;
+        Sample Sample;
     } job;
 } Call;
 
@@ -139,6 +140,8 @@ KERNEL(rope_and_cache, RopeAndCache, "O&O&O&O&O&O&O&lllllll", AT(out), AT(qkv), 
 KERNEL(attention, Attention, "O&O&O&O&O&O&O&O&O&lllllllllf", AT(out), AT(queries), AT(keys), AT(values), AT(query_starts),
        AT(context_lens), AT(page_starts), AT(pages), AT(sinks), &job.type, &job.sequences, &job.heads, &job.kv_heads,
        &job.dim, &job.value_dim, &job.page_size, &job.window, &job.chunk, &job.scale)
+KERNEL(sample, Sample, "O&O&O&O&O&O&O&ll", AT(tokens), AT(log_totals), AT(logits), AT(temperatures), AT(top_ps), AT(top_ks),
+       AT(keys), &job.rows, &job.vocab)
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU can run, fastest first."},
@@ -155,6 +158,7 @@ static PyMethodDef methods[] = {
     {"gate", gate, METH_VARARGS},
     {"rope_and_cache", rope_and_cache, METH_VARARGS},
     {"attention", attention, METH_VARARGS},
+    {"sample", sample, METH_VARARGS},
     {NULL},
 };
 
