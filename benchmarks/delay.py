@@ -27,7 +27,7 @@ def delayed(port, seconds):
     """Yields another port that leads to `port`, with this delay each way."""
 
     async def accept(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.CancelledError):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(_relay(reader, far_writer, seconds), _relay(far_reader, writer, seconds))
 

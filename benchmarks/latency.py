@@ -77,12 +77,13 @@ def speculation(args: argparse.Namespace) -> None:
         messages = [{"role": "user", "content": text}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
-    passages = [" ".join(topics[name].split()[:140]) for name in ("exceptions", "objects", "execmodel", "debugger")]
-    subjects = "the sea", "a lost key", "the history of bread", "a night train"
+    passages = [" ".join(topics[name].split()[:140]) for name in ("exceptions", "objects", "debugger")]
+    subjects = "the sea", "a lost key", "a night train"
     tasks = {
         "Copy a passage": [asked(f"Repeat this text word for word:\n\n{each}") for each in passages],
         "Write a story": [asked(f"Write a long story about {each}.") for each in subjects],
-        "Random tokens": workloads.prompts(4, 128),
+        "Random tokens, greedy": workloads.prompts(3, 128),
+        "Random tokens, sampled": workloads.prompts(3, 128),
     }
     print("| Task | Off | On | Ratio | Lowest ratio of a prompt | Drafted, accepted |\n|---|---|---|---|---|---|")
     with ExitStack() as stack:
@@ -92,10 +93,12 @@ def speculation(args: argparse.Namespace) -> None:
             engine.generate(workloads.prompts(2, 64), 8)
         for name, prompts in tasks.items():
             before = _drafts(on)
+            off.temperature = on.temperature = int(name.endswith("sampled"))
             timings = [[[each.generate([x], 128) for each in (off, on)] for x in prompts] for _ in range(args.runs)]
             seconds = np.median([[[t.last - t.first for t in pair] for pair in run] for run in timings], axis=0)
             slow, fast = 127 / seconds.mean(0)
-            lowest, counts = min(seconds[:, 0] / seconds[:, 1]), (_drafts(on) - before) / args.runs
+            lowest = min(seconds[:, 0] / seconds[:, 1])
+            counts = "{:.0f}, {:.0f}".format(*(_drafts(on) - before) / args.runs)
             print(f"| {name} | {slow:.1f} | {fast:.1f} | {fast / slow:.2f}x | {lowest:.3f}x | {counts} |", flush=True)
 
 

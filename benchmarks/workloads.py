@@ -68,7 +68,7 @@ class Stagewise:
     """A bare HTTP/1.0 client: it shares its cores with the server, so it must cost next to nothing."""
 
     def __init__(self, port: int) -> None:
-        self.port = port
+        self.port, self.temperature = port, 0
 
     def generate(self, prompts: Prompts, output: int) -> Timing:
         async def all_streams() -> list[list[float]]:
@@ -80,12 +80,9 @@ class Stagewise:
 
     async def stream(self, prompt: Sequence[int], output: int, times: list[float] | None = None) -> list[float]:
         """When each chunk came. `times` is filled as they do."""
-        options = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        body, times, tail = (
-            json.dumps({"prompt": prompt, "max_tokens": output} | options),
-            [] if times is None else times,
-            b"",
-        )
+        options = {"max_tokens": output, "temperature": self.temperature, "seed": 0, "ignore_eos": True}
+        body = json.dumps({"prompt": prompt, "stream": True, "stream_options": {"include_usage": True}} | options)
+        times, tail = [] if times is None else times, b""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with closing(writer):
             writer.write(f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())

@@ -56,6 +56,18 @@ def test_a_long_prompt_stretches_the_steps_of_running_streams_less_than_fourfold
     assert 2 * quiet < max(COST.of(step.work) for step in steps) < 4 * quiet
 
 
+def test_a_new_prompt_gets_no_step_of_its_own_for_the_streams_to_wait_behind():
+    scheduler = make_scheduler(tokens=512, pages=1000)
+    scheduler.add(Request([1] * 100, Sampling(1000)))
+    for _ in range(50):
+        step = scheduler.schedule()
+        scheduler.observe(step, COST.of(step.work), 1.15 * COST.of(step.work))  # The links take a little time.
+        scheduler.complete([0] * sum(chunk.samples for chunk in step.chunks))
+    assert scheduler.schedule().decodes == 1
+    scheduler.add(Request([9] * 2000, Sampling(1)))
+    assert scheduler.schedule() is None
+
+
 @pytest.mark.parametrize(("stages", "gigabits", "delay"), [(2, 10, 0.02), (4, 1, 0.0002), (16, 1, 0.02)])
 def test_simulated_stages_stay_busy(stages, gigabits, delay):
     assert equal_stages(stages, Link(gigabits, delay)).saturate(384, 256, 64, 1200).stage_busy > 0.9

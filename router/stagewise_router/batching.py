@@ -55,8 +55,9 @@ class Batcher:
         self._draft_tokens = 0 if any(is_recurrent(group.rule) for group in cache.groups) else limits.draft_tokens
 
     def has_room(self, in_flight: Sequence[Step], running: Sequence[Request], waiting: int) -> bool:
-        limits = self._limits
-        room = max(limits.lanes, math.ceil(0.95 * self._depth(waiting)))
+        limits, depth = self._limits, self._depth(waiting)
+        # With no queue, a step that would fill only a small gap is not worth what it adds to every trip.
+        room = max(limits.lanes, math.ceil(0.95 * depth - 0.25 * (not waiting)))
         if len(in_flight) == room and limits.lanes == limits.stages:
             # A spare step hides the trip through the router, but would add to every token gap.
             room += not any(request.decoding for request in running)

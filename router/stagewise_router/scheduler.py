@@ -36,6 +36,7 @@ class Scheduler:
         self._computing: dict[bytes, Request] = {}  # Pages that a running prefill will publish,
         self._followers: dict[bytes, list[Request]] = {}  # and the requests that wait for them.
         self._arrivals = self._steps = 0
+        self._queued = 0  # Left waiting by the last admission. A new arrival is not yet a queue.
 
     @property
     def waiting(self) -> int:
@@ -87,15 +88,16 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, if the ring has room for one and there is work. Call until it gives None."""
-        if not self.epoch or not self._batcher.has_room(self.in_flight, self.running, self.waiting):
+        if not self.epoch or not self._batcher.has_room(self.in_flight, self.running, self._queued):
             return None
         supplied = self._supply()
         if supplied is None:
             self._admit()
+        self._queued = self.waiting
         candidates = self.running[:supplied]
         if suspect := next((request for request in candidates if request.suspect_until), None):
             candidates = [suspect] if suspect.in_flight == len(self.in_flight) else []
-        chunks, decodes = self._batcher.shape(candidates, self.in_flight, self.waiting)
+        chunks, decodes = self._batcher.shape(candidates, self.in_flight, self._queued)
         if not chunks:
             return None
         if any(request.draft for request, *_ in chunks[:decodes]):  # Kernels want sequences of one token first.
