@@ -25,12 +25,12 @@ def equal_stages(count: int, link: Link, layers: int = LAYERS) -> Ring:
 
 
 def grid(plot: Path | None) -> None:
-    print("| Simulated links |", " | ".join(map(str, STAGES)), "|\n|---|" + "---|" * len(STAGES))
+    print("| Simulated links |", " | ".join(map(str, STAGES)), "| Busiest link |\n|---|---|" + "---|" * len(STAGES))
     rows = {}
     for gigabits, delay in itertools.product(GIGABITS, DELAYS_MS):
         loads = [equal_stages(count, Link(gigabits, delay / 1000)).saturate(**SATURATING) for count in STAGES]
         rows[gigabits, delay] = [100 * load.stage_busy for load in loads]
-        cells = (f"{load.stage_busy:.1%} ({load.tokens_per_second:.0f})" for load in loads)
+        cells = (f"{share:.1%}" for share in (*(x.stage_busy for x in loads), max(x.link_busy for x in loads)))
         print(f"| {gigabits} Gbit/s, {delay} ms |", " | ".join(cells), "|", flush=True)
     if plot:
         from matplotlib.figure import Figure

@@ -32,22 +32,21 @@ def source(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("route", ["wheel", "git, with no compiler"])
 def test_an_installed_copy_answers_a_chat(model, source, tmp_path, route):
-    target = f"git+file://{source}"
+    target, without_c = f"git+file://{source}", route != "wheel"
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
         (target,) = (tmp_path / "dist").glob("*.whl")
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
-    run(*pip, "install", "--no-deps", target, env=os.environ | ({"CC": "false"} if route == "no compiler" else {}))
+    run(*pip, "install", "--no-deps", target, env=os.environ | ({"CC": "false"} if without_c else {}))
     # A path added this way does not run its own .pth files, so the editable install stays out of sight.
     (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     with Server("serve", model, "--device", "cpu", command=[home / "bin/stagewise"], cwd=tmp_path) as server:
         body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 5, "ignore_eos": True}
         assert server.ready().http.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"] == 5
-        without_c = route == "no compiler"
         assert [stage["kernels"] == "torch" for stage in server.status()["stages"]] == [without_c] * 2
         assert ("C kernels were not built" in server.output) == without_c

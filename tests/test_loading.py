@@ -170,7 +170,7 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path, cuts):
 
 def test_gpt_oss_without_a_dtype_is_bfloat16(tmp_path):
     tiny.edit_config(tiny.build(tmp_path, family="gpt_oss", stored=torch.bfloat16), torch_dtype=None)
-    assert in_process.load(tmp_path, 0, 1, dtype="auto").dtype == "bfloat16"
+    assert in_process.load(tmp_path, 0, 1, dtype="auto")._ops.dtype is torch.bfloat16
 
 
 def test_a_broken_file_that_no_stage_needs_is_ignored(sharded):

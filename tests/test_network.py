@@ -56,7 +56,7 @@ def test_a_partition_keeps_the_cache_and_a_restart_does_not(network, model, refe
         assert cached_tokens(cold) == 0
 
 
-@pytest.mark.parametrize("order", itertools.permutations([1, 2, 9]), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations([1, 2, 9])), ids=str)
 def test_any_start_order(network, model, reference, order):
     with ExitStack() as stack:
         for host in order:

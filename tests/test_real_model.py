@@ -10,9 +10,10 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from delay import delayed
 from support import quantized, tiny
 from support.processes import COMMAND, Server, Stage, free_port, router
-from support.reference import Reference
+from support.reference import Reference, token_ids
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -37,6 +38,20 @@ def test_real_weights_match_transformers(stages):
     prompt = AutoTokenizer.from_pretrained(SMALL).encode(Path(__file__).read_text())[:400]
     with router(SMALL, stages[:3], "--split", "1,19,10", "--max-num-batched-tokens", 96) as server:
         Reference(SMALL).check(prompt, server.ready().complete(prompt, 16))
+
+
+def test_drafts_over_a_slow_link_change_no_token(stages):
+    passage = "Each host runs a stage with a range of layers, and one router keeps the prefix cache for all of them. "
+    prompt, texts = AutoTokenizer.from_pretrained(SMALL).encode(passage * 3), []
+    for drafts in 0, 12:
+        with (
+            delayed(int(stages[1].address.rpartition(":")[2]), 0.02) as port,
+            router(SMALL, [stages[0], f"127.0.0.1:{port}"], "--speculative-tokens", drafts) as server,
+        ):
+            replies = [server.ready().complete(prompt, 40, temperature=each, seed=1) for each in (0, 0.8)]
+            texts.append(list(map(token_ids, replies)))
+            assert bool(server.status()["speculation"]["accepted"]) == bool(drafts)
+    assert texts[0] == texts[1]
 
 
 def memory(stage, field):

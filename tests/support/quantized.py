@@ -116,7 +116,8 @@ def nf4(nested=True, storage=torch.uint8):
             weight.contiguous(), compress_statistics=nested, quant_type="nf4", quant_storage=storage
         )
         tensors = {f"weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
-        return tensors | {"weight": codes}, dequantize_4bit(codes, state)
+        state.shape = torch.Size([1, weight.numel()])  # Its AVX-512 code misreads blocks that run across rows.
+        return tensors | {"weight": codes}, dequantize_4bit(codes, state).view(weight.shape)
 
     config = dict(quant_method="bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="nf4")
     return Format(config | dict(bnb_4bit_use_double_quant=nested), pack)
