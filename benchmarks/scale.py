@@ -3,10 +3,11 @@
 import argparse
 import itertools
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from simulator import Device, Link, Model, Ring
+from simulator import Device, Link, Load, Model, Ring
 from workloads import PLAIN, SMOL_360M, Engine, Workloads, ring_of
 
 LLAMA_70B_AWQ = Model(8192, 855.6e6, 128256 * 8192, weight_bits=4.16, cache_bytes=4096)
@@ -16,7 +17,7 @@ RTX_4090 = Device(857e9, 107e12, step_seconds=0.0005, launch_seconds=0.0003, ste
 STAGES, GIGABITS, DELAYS_MS = (2, 4, 8, 16, 32, 64), (1, 10), (0.2, 2, 20)
 # A 24 GB card has room for the cache of 100,000 tokens beside 20 layers.
 LAYERS, CACHE_TOKENS = 20, 100_000
-SATURATING = {"clients": 384, "prompt": 256, "output": 128, "requests": 3000}
+SATURATING = {"clients": 384, "prompt": 256, "output": 128, "requests": 1800}
 
 
 def equal_stages(count: int, link: Link, layers: int = LAYERS) -> Ring:
@@ -24,11 +25,17 @@ def equal_stages(count: int, link: Link, layers: int = LAYERS) -> Ring:
     return Ring(replace(LLAMA_70B_AWQ, head_parameters=0), RTX_4090, [layers] * count, link, CACHE_TOKENS)
 
 
+def _saturated(count: int, link: Link) -> Load:
+    return equal_stages(count, link).saturate(**SATURATING)
+
+
 def grid(plot: Path | None) -> None:
     print("| Simulated links |", " | ".join(map(str, STAGES)), "| Busiest link |\n|---|---|" + "---|" * len(STAGES))
+    with ProcessPoolExecutor() as pool:
+        links = {each: Link(each[0], each[1] / 1000) for each in itertools.product(GIGABITS, DELAYS_MS)}
+        results = {each: pool.map(_saturated, STAGES, itertools.repeat(link)) for each, link in links.items()}
     rows = {}
-    for gigabits, delay in itertools.product(GIGABITS, DELAYS_MS):
-        loads = [equal_stages(count, Link(gigabits, delay / 1000)).saturate(**SATURATING) for count in STAGES]
+    for (gigabits, delay), (*loads,) in results.items():
         rows[gigabits, delay] = [100 * load.stage_busy for load in loads]
         cells = (f"{share:.1%}" for share in (*(x.stage_busy for x in loads), max(x.link_busy for x in loads)))
         print(f"| {gigabits} Gbit/s, {delay} ms |", " | ".join(cells), "|", flush=True)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.batching import SchedulerLimits, Step
 from stagewise_router.cache import Cache
@@ -73,17 +75,12 @@ class _Resource:
     """Serves one step at a time, in order."""
 
     def __init__(self) -> None:
-        self.free = 0.0
-        self.uses: list[tuple[float, float]] = []
+        self.free = self.used = 0.0
 
     def use(self, ready: float, seconds: float) -> tuple[float, float]:
         start = max(ready, self.free)
-        self.free = start + seconds
-        self.uses.append((start, self.free))
-        return self.uses[-1]
-
-    def busy(self, start: float, end: float) -> float:
-        return sum(max(0.0, min(end, until) - max(start, since)) for since, until in self.uses) / (end - start)
+        self.free, self.used = start + seconds, self.used + seconds
+        return start, self.free
 
 
 class Ring:
@@ -117,18 +114,22 @@ class Ring:
 
         for _ in range(clients):
             add()
-        start, finished, tokens = 0.0, 0, 0
+        start, finished, tokens, before = 0.0, 0, 0, self._used()
         for request in self._tokens():
             tokens += 1
             if request.finish_reason:
                 add()
                 finished += 1
                 if finished == requests // 3:
-                    start, tokens = self._now, 0
+                    start, tokens, before = self._now, 0, self._used()
                 if finished == requests:
                     break
-        stages, links = ([each.busy(start, self._now) for each in kind] for kind in (self._stages, self._links))
-        return Load(tokens / (self._now - start), sum(stages) / len(stages), max(links))
+        busy, count = (self._used() - before) / (self._now - start), len(self._stages)
+        return Load(tokens / (self._now - start), busy[:count].mean(), busy[count:].max())
+
+    def _used(self) -> np.ndarray:
+        """It includes the steps in flight, at both ends of a measurement alike."""
+        return np.array([each.used for each in self._stages + self._links])
 
     def _tokens(self) -> Iterator[Request]:
         """In the engine's order: complete a step, feed the ring, and then learn from the step's times."""
@@ -153,9 +154,11 @@ class Ring:
         described = int(4 * (tokens + step.work.context / PAGE) + 40 * len(step.chunks))
         activations = int(tokens * self._model.hidden * self._link.activation_bits / 8)
         visits, arrival = [], self._cross(0, self._now, described)
+        plain = {layers: self._device.seconds(self._model, layers, step, 0) for layers in set(self._split)}
         for rank, (stage, layers) in enumerate(zip(self._stages, self._split, strict=True), 1):
             is_last = rank == len(self._stages)
-            seconds = self._device.seconds(self._model, layers, step, draws * is_last) * self._random.gauss(1, _JITTER)
+            seconds = self._device.seconds(self._model, layers, step, draws) if is_last else plain[layers]
+            seconds *= self._random.gauss(1, _JITTER)
             (started, computed), size = stage.use(arrival, seconds), 8 * draws if is_last else described + activations
             visits.append(Visit(arrival, started, computed, computed, size))
             arrival = self._cross(rank, computed, size)
