@@ -14,18 +14,20 @@ from huggingface_hub import snapshot_download
 from llamacpp import LlamaCpp, write_f16_gguf, write_q4_0_gguf
 from workloads import PLAIN, SMOL_360M, Engine, Workloads, ring_of, serve
 
+WORKLOADS = "single", "batch", "prefill"
 
-def plot(medians: dict[str, list[float]], peer: str, path: Path) -> None:
+
+def plot(medians: dict[str, list[float]], peer: str, workloads: list[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure, width = Figure((7, 3.6), layout="constrained"), 0.8 / len(medians)
     axes = figure.subplots()
     for index, (name, figures) in enumerate(medians.items()):
         ratios = [ours / theirs for ours, theirs in zip(figures, medians[peer], strict=True)]
-        places = [place + width * (index + 0.5) - 0.4 for place in range(3)]
+        places = [place + width * (index + 0.5) - 0.4 for place in range(len(ratios))]
         bars = axes.bar(places, ratios, width, label=name, color=f"C{index - 1}" if index else "0.7")
         axes.bar_label(bars, fmt="%.2f", fontsize=8)
-    axes.set_xticks(range(3), ["single", "batch", "prefill"])
+    axes.set_xticks(range(len(workloads)), workloads)
     axes.set_ylabel(f"Speed, as a multiple of {peer}")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path)
@@ -35,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_360M)
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--workloads", choices=WORKLOADS, nargs="+", default=WORKLOADS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--int4", action="store_true", help="--quantization int4 against Q4_0")
@@ -60,7 +63,7 @@ def main() -> None:
         for engine in engines.values():
             engine.generate(workloads.prompts(2, 64), 8)
 
-        measures = workloads.single, workloads.batch, workloads.prefill
+        measures = [getattr(workloads, name) for name in args.workloads]
         samples = {name: [list[float]() for _ in measures] for name in engines}
         # Engines take turns at every measurement, so that the machine's drift falls on all alike.
         for (index, measure), _, name in itertools.product(enumerate(measures), range(args.runs), engines):
@@ -69,12 +72,12 @@ def main() -> None:
 
     medians = {name: list(map(statistics.median, rates)) for name, rates in samples.items()}
     print(f"{args.model}, {args.threads} threads, tokens/s, median of {args.runs}. {peer.description}\n")
-    print("| Engine | single | batch | prefill |\n|---|---|---|---|")
+    print("| Engine |", " | ".join(args.workloads), "|\n|---|" + "---|" * len(measures))
     for name, figures in medians.items():
         cells = (f"{ours:.1f} ({ours / theirs:.2f}x)" for ours, theirs in zip(figures, medians[peer_name], strict=True))
         print(f"| {name} | {' | '.join(cells)} |")
     if args.plot:
-        plot(medians, peer_name, args.plot)
+        plot(medians, peer_name, args.workloads, args.plot)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import httpx
 import psutil
 
-from workloads import PLAIN, Command, Stagewise, Workloads
+from workloads import PLAIN, Command, Workloads, route
 
 
 def throttle(command: Command, stopping: threading.Event) -> None:
@@ -43,8 +43,8 @@ def main() -> None:
         print("| Split | Layers | Measured speeds, GB/s | batch |\n|---|---|---|---|")
         rates, flags = [], list[str]()
         for name in "automatic", "even":
-            with Command("router", args.model, "--stage", addresses, "--port", 0, *PLAIN, *flags) as router:
-                engine, workloads = Stagewise(router.serves_on()), Workloads(20000)
+            with route(addresses, args.model, *PLAIN, *flags) as engine:
+                workloads = Workloads(20000)
                 engine.generate(workloads.prompts(2, 64), 8)
                 rates.append(statistics.median(workloads.batch(engine) for _ in range(args.runs)))
                 ring = httpx.get(f"http://127.0.0.1:{engine.port}/status", trust_env=False).json()["stages"]
