@@ -14,11 +14,11 @@ from support.schedulers import make_scheduler
 COST = Cost(step=0.02, token=0.002, context=1e-6, pair=2e-6, ragged=0)
 
 
-def run(scheduler, until):
+def run(scheduler, until, trip=1):
     steps = []
     while not until():
         steps.append(step := scheduler.schedule())
-        scheduler.observe(step, COST.of(step.work), COST.of(step.work))
+        scheduler.observe(step, COST.of(step.work), trip * COST.of(step.work))
         scheduler.complete([0] * sum(chunk.samples for chunk in step.chunks))
     return steps
 
@@ -58,11 +58,8 @@ def test_a_long_prompt_stretches_the_steps_of_running_streams_less_than_fourfold
 
 def test_a_new_prompt_gets_no_step_of_its_own_for_the_streams_to_wait_behind():
     scheduler = make_scheduler(tokens=512, pages=1000)
-    scheduler.add(Request([1] * 100, Sampling(1000)))
-    for _ in range(50):
-        step = scheduler.schedule()
-        scheduler.observe(step, COST.of(step.work), 1.15 * COST.of(step.work))  # The links take a little time.
-        scheduler.complete([0] * sum(chunk.samples for chunk in step.chunks))
+    scheduler.add(stream := Request([1] * 100, Sampling(1000)))
+    run(scheduler, lambda: len(stream.tokens) == 150, trip=1.15)  # The links take a little time.
     assert scheduler.schedule().decodes == 1
     scheduler.add(Request([9] * 2000, Sampling(1)))
     assert scheduler.schedule() is None

@@ -91,7 +91,7 @@ static void transpose_task(const void *argument, long tile, int thread) {
     const float *from = plan->call.x + row * inputs;
     float *to = plan->tiles + row * inputs;
 #if WITH_X86 == 512
-    if (plan->call.type == PAIRS) return transpose_pairs(to, from + row * inputs, rows, inputs);
+    if (plan->call.type == PAIRS) return transpose_pairs(to, plan->call.x + row * 2 * inputs, rows, inputs);
 #endif
     if (rows == 1) memcpy(to, from, inputs * sizeof(float));
     else
