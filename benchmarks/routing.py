@@ -106,7 +106,7 @@ def step_seconds(waiting: int, context: int, running: int = 64, steps: int = 400
     while len(times) < steps:
         start = time.perf_counter()
         while step := scheduler.schedule():
-            wire.encode(step, cache.allocators)
+            wire.encode(step, cache)
         scheduler.observe(oldest := scheduler.in_flight[0], 0.01, 0.04)
         scheduler.complete([0] * len(oldest.chunks))
         times.append(time.perf_counter() - start)

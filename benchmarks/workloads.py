@@ -18,7 +18,9 @@ import psutil
 
 from delay import delayed
 
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PLAIN = "--speculative-tokens", 0  # Random prompts make a model repeat itself, which drafts would profit from.
 Prompts = Sequence[Sequence[int]]
 
@@ -172,6 +174,8 @@ def route(stages: str, *arguments: object) -> Iterator[CompletionsClient]:
 
 
 @contextmanager
-def ring_of(count: int, *arguments: object, threads: int, delay: float = 0) -> Iterator[CompletionsClient]:
-    with stages_of(count, "--threads", threads, delay=delay) as stages, route(stages, *arguments) as engine:
+def ring_of(count: int, *arguments: object, threads: int | None, delay: float = 0) -> Iterator[CompletionsClient]:
+    """Stages with no number of `threads` take every core, and so take turns."""
+    flags = ("--threads", threads) if threads else ()
+    with stages_of(count, *flags, delay=delay) as stages, route(stages, *arguments) as engine:
         yield engine

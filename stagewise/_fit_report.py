@@ -16,12 +16,13 @@ from stagewise_kernels.reference import Ops
 from stagewise_proto import files
 from stagewise_proto.arithmetic import ceil_div
 from stagewise_proto.errors import StagewiseError, describe_layers, gib
-from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
+from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.placement import cuts, layer_split
+from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare
 from stagewise_router.placement.plan import Plan
-from stagewise_router.settings import RouterSettings
+from stagewise_router.settings import PREDICTION_LAYER, RouterSettings
 from stagewise_stage.loader import DTYPES, Loader
 
 _log = logging.getLogger(__name__)
@@ -79,7 +80,8 @@ def show(settings: RouterSettings, sizes: list[int], ranks: int) -> None:
     ranks = _usable_ranks(ranks, len(sizes), settings.split, loader.config.max_ranks)
     settings.check_stage_count(ceil_div(len(sizes), ranks))
     describe = functools.cache(functools.partial(loader.describe, Ops(torch.device("cpu"), DTYPES[loader.dtype])))
-    arrangement = _arrange(settings, spec, describe, sizes, ranks)
+    arrange = functools.partial(_arrange, spec=spec, describe=describe, drafter=_named_drafter(settings, spec))
+    arrangement = arrange(settings, sizes, ranks)
     plan = arrangement.plan
 
     console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -89,11 +91,14 @@ def show(settings: RouterSettings, sizes: list[int], ranks: int) -> None:
     for stage, layers in enumerate(plan.split):
         if mapped := sum(plan.model.layers[index].mapped_bytes for index in layers):
             console.print(f"Stage {stage} also reads {gib(mapped)} of tables in its host's memory, not in its GPU's.")
+    if plan.drafter:
+        size = gib(plan.model.drafter_bytes)
+        console.print(f"The last stage's weights include {size} for the {plan.drafter.kind.value} and its work.")
     if ranks > 1:
         if note := _note_on_copies(plan, loader):
             console.print(note)
         if len(sizes) <= cuts.most_stages(plan.model):
-            console.print(_comparison(arrangement, _arrange(replace(settings, split=None), spec, describe, sizes, 1)))
+            console.print(_comparison(arrangement, arrange(replace(settings, split=None), sizes, 1)))
     elif len(sizes) > 1 and loader.config.max_ranks > 1:
         console.print("If some of these GPUs share a host, --tensor-parallel-size makes each stream faster.")
     if not arrangement.cache_tokens:
@@ -130,12 +135,25 @@ def _loader(spec: pb.ModelSpec) -> Loader:
     return Loader(spec, torch.device("cpu"))
 
 
+def _named_drafter(settings: RouterSettings, target: pb.ModelSpec) -> PlannedDrafter | None:
+    """Return the drafter that --speculative-model asks for. A router adds the default one only where there is room."""
+    if settings.draft_model:
+        spec = settings.drafter_spec(files.pin(settings.draft_model), pb.ModelSpec.ROLE_DRAFT_MODEL)
+    elif settings.speculative_tokens and settings.speculative_model == PREDICTION_LAYER:
+        spec = settings.drafter_spec(target.source, pb.ModelSpec.ROLE_PREDICTION_LAYER)
+    else:
+        return None
+    loader = _loader(spec)
+    return PlannedDrafter(spec, loader.describe(Ops(torch.device("cpu"), DTYPES[loader.dtype])))
+
+
 def _arrange(
     settings: RouterSettings,
-    spec: pb.ModelSpec,
-    describe: Callable[[int], pb.ModelDescription],
     sizes: Sequence[int],
     ranks: int,
+    spec: pb.ModelSpec,
+    describe: Callable[[int], pb.ModelDescription],
+    drafter: PlannedDrafter | None,
 ) -> _Arrangement:
     """Plan as a router would. `describe` gives the model's sizes for a stage of so many ranks."""
     devices = [
@@ -147,13 +165,8 @@ def _arrange(
         Host(group[0], speed=len(group), ranks=list(map(RankShare, group, describe(len(group)).rank_shares)))
         for group in groups
     ]
-    plan = Plan.make(settings, spec, describe(ranks), hosts, settings.split)
-    uses = plan.memory_uses(
-        [
-            [layer_split.weight_bytes(share.sizes, layers) + working_bytes(accelerator=True) for share in shares]
-            for shares, layers in zip(plan.shares, plan.split, strict=True)
-        ]
-    )
+    plan = Plan.make(settings, spec, describe(ranks), hosts, settings.split, drafter)
+    uses = plan.estimated_uses()
     sizing = plan.sizing(MIN_PAGE_SIZE)
     utilization = settings.gpu_memory_utilization
     missing = [0] * len(hosts)

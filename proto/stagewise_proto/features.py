@@ -18,3 +18,5 @@ class Feature(StrEnum):
     REPEATED_BITS = "repeated_bits"
     # The stage lists its ranks in `Pulse.ranks`. If there are several, its replies give each one's sizes.
     RANKS = "ranks"
+    # The stage answers Cancel, obeys `LoadRequest.drafter`, and as the last stage answers `Step.guess_requests`.
+    DRAFTING = "drafting"

@@ -1,11 +1,19 @@
 """Says what each kind of cache group keeps. The router and the stages share this, since they must agree exactly."""
 
+from collections.abc import Sequence
+
 from stagewise_proto.v1 import stage_pb2 as pb
 
 
 def is_recurrent(group: pb.CacheGroup) -> bool:
     """Say whether the group keeps one state for each sequence, and not an entry for each token."""
     return group.kind == pb.CacheGroup.KIND_RECURRENT
+
+
+def full_group_index(groups: Sequence[pb.CacheGroup]) -> int:
+    """Return the index of the full group. If there is none, return the index at which a drafter adds one."""
+    kinds = [group.kind for group in groups]
+    return kinds.index(pb.CacheGroup.KIND_FULL) if pb.CacheGroup.KIND_FULL in kinds else len(kinds)
 
 
 def kind_name(group: pb.CacheGroup) -> str:

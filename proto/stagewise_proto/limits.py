@@ -8,6 +8,8 @@ MAX_TOP_LOGPROBS = 20
 MIN_PAGE_SIZE = 16
 # The most draft tokens in one step. Each is one more row of logits to sample from.
 MAX_DRAFT_TOKENS = 32
+# A step with more requests has no drafts, since it uses the hardware well enough without them.
+MAX_DRAFTING_REQUESTS = 8
 # With int8 activations, each block of this many values shares one bfloat16 scale.
 INT8_BLOCK = 32
 _INT8_SCALE_BYTES = 2

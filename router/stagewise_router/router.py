@@ -18,6 +18,7 @@ from stagewise_router.status_report import describe_pace, describe_router
 from stagewise_router.telemetry.holdups import HoldupDetector
 from stagewise_router.telemetry.metrics import Metrics
 from stagewise_router.telemetry.recent_log import RecentLog
+from stagewise_router.text.draft_vocabulary import pin_draft_model
 from stagewise_router.text.model_text import ModelText
 from stagewise_router.transport.tasks import together
 
@@ -53,6 +54,8 @@ class Router:
         """Load the tokenizer, and form the first ring."""
         # The tokenizer comes first, so that a broken one is reported before any weights are fetched.
         text = await asyncio.to_thread(ModelText, self.settings, self._text_folder)
+        if name := self.settings.draft_model:
+            self._cluster.drafter_choice.draft_model = await asyncio.to_thread(pin_draft_model, name, text.tokenizer)
         pipeline, ring = await start_up(self._cluster)
         self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
         gc.freeze()  # Otherwise a full collection would walk all of transformers between two tokens.

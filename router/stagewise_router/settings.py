@@ -31,6 +31,10 @@ def sampling_defaults(config: Mapping[str, Any], origin: str) -> dict[str, float
     return found
 
 
+# The values of --speculative-model that name no model. They are vLLM's names for those methods.
+LOOK_UP_ONLY: Final = "ngram"
+PREDICTION_LAYER: Final = "mtp"
+
 # Connections that may wait to be accepted: enough for a burst of clients that arrive together.
 LISTEN_BACKLOG = 2048
 
@@ -56,6 +60,10 @@ class RouterSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     speculative_tokens: int = 12
+    speculative_model: str | None = (
+        None  # A model, LOOK_UP_ONLY or PREDICTION_LAYER. By default the latter, if it fits.
+    )
+    speculative_quantization: str | None = "int4"
     int8_activations: bool = False
     gpu_memory_utilization: float = 0.9
     attention_backend: str | None = None
@@ -107,6 +115,22 @@ class RouterSettings:
             random_weights=self.random_weights,
             expert_parallel=self.expert_parallel,
         )
+
+    def drafter_spec(self, source: pb.ModelSource, role: "pb.ModelSpec.Role") -> pb.ModelSpec:
+        """Describe for the last stage which drafter to load: a draft model, or the prediction layer of the target."""
+        spec = pb.ModelSpec(source=source, dtype=self.dtype, random_weights=self.random_weights, role=role)
+        spec.quantization = self.speculative_quantization or ""
+        if role == pb.ModelSpec.ROLE_PREDICTION_LAYER:
+            spec.fp8_cache = self.fp8_cache
+            spec.expert_layout = self.expert_layout or ""
+        return spec
+
+    @property
+    def draft_model(self) -> str | None:
+        """The name or folder of the small model that is to draft, if there is one."""
+        if not self.speculative_tokens or self.speculative_model in (LOOK_UP_ONLY, PREDICTION_LAYER):
+            return None
+        return self.speculative_model
 
     @property
     def model_names(self) -> tuple[str, ...]:

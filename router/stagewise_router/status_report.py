@@ -1,6 +1,7 @@
 """Describes a router and its stages as the JSON of /status. Fields are only ever added."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
 from stagewise_proto import VERSION
@@ -42,7 +43,7 @@ def describe_router(model: str, members: Members, engine: Engine | None, holdups
         "steps_in_flight": len(scheduler.in_flight),
         "oldest_step_seconds": _oldest_step_seconds(engine),
         "preemptions": scheduler.preemptions,
-        "speculation": {"drafted": scheduler.drafted, "accepted": scheduler.accepted},
+        "speculation": _describe_speculation(engine),
         "page_size": pipeline.cache.page_size,
         "cache_groups": [_describe_group(allocator) for allocator in scheduler.cache.allocators],
     }
@@ -55,6 +56,12 @@ def describe_pace(ring: Ring, status: _Json) -> _Json | None:
     troubled = {each["address"] for each in members if each["holdup"] or each["state"] == StageState.FAILED}
     stopped = [name for address, name in names.items() if address in troubled]
     return ring.timeline.summary(list(names.values()), stopped)
+
+
+def _describe_speculation(engine: Engine) -> _Json:
+    kind = engine.pipeline.plan.limits.drafter
+    drafter = kind.value if kind and engine.scheduler.draft_policy.has_drafter else None
+    return asdict(engine.scheduler.draft_counts) | {"drafter": drafter}
 
 
 def _oldest_step_seconds(engine: Engine) -> float | None:

@@ -17,6 +17,7 @@ from stagewise_stage.generic.refusals import explaining
 from stagewise_stage.model_sizes import ModelSizes
 from stagewise_stage.models import FAMILIES, parse_config
 from stagewise_stage.models.base import LayerShape, Model, ModelConfig, share_of
+from stagewise_stage.models.prediction import PredictionConfig
 from stagewise_stage.parallel.collectives import Collectives
 from stagewise_stage.parallel.partition import WHOLE, TensorRank
 from stagewise_stage.progress import Progress
@@ -58,7 +59,6 @@ class Loader:
             raise StagewiseError(f"The dtype {self.dtype!r} is not supported. Set --dtype to one of {listing(DTYPES)}.")
         if spec.quantization not in ("", *_QUANTIZATION_BITS):
             raise StagewiseError(f"--quantization must be one of {listing(_QUANTIZATION_BITS)}.")
-        self.layer_shapes = config.layer_shapes(FP8 if spec.fp8_cache else DTYPES[self.dtype])
 
         self._can_fetch = bool(spec.source.revision) and not constants.HF_HUB_OFFLINE
         stored_formats = formats.parse(config.quantization_config)
@@ -74,10 +74,19 @@ class Loader:
             expert_parallel=spec.expert_parallel or expert_parallel,
         )
         weights = Weights(Ops(device, stored_dtype), self._storage, Collectives())
-        _refuse_to_quantize_again(spec, weights)
+        self._is_drafter = spec.role != pb.ModelSpec.ROLE_TARGET
+        if not self._is_drafter:  # A drafter is quantized by default, so there it is no mistake.
+            _refuse_to_quantize_again(spec, weights)
         stored_names = self._source.names if isinstance(self._source, Checkpoint) else ()
         self.generic = generic.with_tensors(stored_names) if generic else None  # The config, on the generic path.
         self.config = self.generic or _with_head_as_stored(config.with_names_as_stored(weights), weights)
+        prediction = PredictionConfig.of(self.config, weights)
+        self._has_prediction_layer = prediction is not None and not spec.random_weights
+        if spec.role == pb.ModelSpec.ROLE_PREDICTION_LAYER:
+            if prediction is None:
+                raise StagewiseError(f"{spec.source.name} has no prediction layer that Stagewise can run.")
+            self.config = prediction
+        self.layer_shapes = self.config.layer_shapes(FP8 if spec.fp8_cache else DTYPES[self.dtype])
 
     def layers(self, wanted: pb.LayerRange) -> range:
         """Return the wanted layers as a range, or raise if the model does not have them."""
@@ -104,6 +113,7 @@ class Loader:
         description = sizes.describe(WHOLE)
         description.dtype = self.dtype
         description.can_fetch = self._can_fetch
+        description.has_prediction_layer = self._has_prediction_layer
         for layer, is_present in zip(description.layers, present, strict=True):
             layer.present = is_present
         description.rank_shares.extend(map(sizes.describe, tensor_ranks))
@@ -140,7 +150,9 @@ class Loader:
         return ModelSizes(self.config, self.layer_shapes, self._storage, ops)
 
     def _ranks(self, count: int) -> list[TensorRank]:
-        """Return the ranks whose shares are to be listed, which for a stage of one rank is none."""
+        """Return the ranks whose shares are to be listed, which for a stage of one rank, or a drafter, is none."""
+        if self._is_drafter:
+            return []
         if count > 1 and self.generic:
             raise StagewiseError(
                 f"Its {count} ranks cannot share this model, because the generic path has no tensor parallelism. "

@@ -11,6 +11,14 @@ from stagewise._arguments.given import OFF, Arity
 
 TENSOR_PARALLEL: Final = "--tensor-parallel-size"
 PIPELINE_PARALLEL: Final = "--pipeline-parallel-size"
+SPECULATIVE_CONFIG: Final = "--speculative-config"
+# vLLM's flags that each stand for one key of that.
+SPECULATIVE_KEYS: Final = {
+    "--spec-method": "method",
+    "--spec-model": "model",
+    "--spec-tokens": "num_speculative_tokens",
+    "--num-speculative-tokens": "num_speculative_tokens",
+}
 GENERATION_CONFIG: Final = "--override-generation-config"
 
 ALIASES: Final = {
@@ -38,7 +46,7 @@ ALIASES: Final = {
     "-pp": PIPELINE_PARALLEL,
     "-q": "--quantization",
     "-r": "--node-rank",
-    "-sc": "--speculative-config",
+    "-sc": SPECULATIVE_CONFIG,
     "-tp": TENSOR_PARALLEL,
 }
 # vLLM's switches that mean the opposite of one of ours.
@@ -54,6 +62,7 @@ VALUES: Final[dict[str, dict[str, str | None]]] = {
     "--load-format": dict.fromkeys(("safetensors", "fastsafetensors", "runai_streamer", "bitsandbytes", "hf")),
     "--max-model-len": {"-1": None, "auto": None},
     "--max-num-batched-tokens": {},
+    "--speculative-model": {"[ngram]": "ngram"},
     "--quantization": {"bitsandbytes": "int4"}
     | dict.fromkeys(("none", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "mxfp4", "moe_wna16"))
     | dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8", "mxfp8")),
@@ -176,9 +185,7 @@ _IGNORED: Final = {
     ),
     **_ignored("--max-queued-requests bounds the queue", values="max-num-queued-reqs max-num-queued-tokens"),
     **_ignored(
-        "drafts come from a request's own text, up to --speculative-tokens",
-        values="""speculative-config spec-method spec-model spec-tokens speculative-model num-speculative-tokens
-        ngram-prompt-lookup-max ngram-prompt-lookup-min""",
+        "look-up chooses how many tokens to search for", values="ngram-prompt-lookup-max ngram-prompt-lookup-min"
     ),
     **_ignored(
         "each stage chooses its own kernels and graphs",
@@ -330,5 +337,5 @@ _REFUSED: Final = {
 RULES: Final = _IGNORED | _REFUSED
 # Every flag of vLLM's that Typer never sees: those with a rule, and those that `vllm_translation.py` honours itself.
 ARITIES: Final = {name: rule.arity for name, rule in RULES.items()} | dict.fromkeys(
-    ("--model", "--hf-token", TENSOR_PARALLEL, PIPELINE_PARALLEL), Arity.ONE
+    ("--model", "--hf-token", TENSOR_PARALLEL, PIPELINE_PARALLEL, SPECULATIVE_CONFIG, *SPECULATIVE_KEYS), Arity.ONE
 )

@@ -7,7 +7,8 @@ from typing import Any, Final
 
 from stagewise._arguments import vllm_table
 from stagewise._arguments.given import GivenFlag, Notify
-from stagewise._arguments.vllm_table import PIPELINE_PARALLEL, TENSOR_PARALLEL
+from stagewise._arguments.vllm_speculation import speculation_flags
+from stagewise._arguments.vllm_table import PIPELINE_PARALLEL, SPECULATIVE_CONFIG, SPECULATIVE_KEYS, TENSOR_PARALLEL
 from stagewise_proto.errors import StagewiseError
 
 # The suffixes that vLLM allows on a number, as in `--max-model-len 32k`.
@@ -25,6 +26,7 @@ def translate(
     values = dict(flags) | {"--model": model or ""}
     ours = []
     parallel_sizes: dict[str, int] = {}
+    speculation = []
     refusals = []
     for flag in _join_keys(flags):
         if rule := vllm_table.RULES.get(flag.name):
@@ -36,6 +38,8 @@ def translate(
             ours += _translate_value(flag, notify)
         elif flag.name in (TENSOR_PARALLEL, PIPELINE_PARALLEL):
             parallel_sizes[flag.name] = _parallel_size(flag)
+        elif flag.name == SPECULATIVE_CONFIG or flag.name in SPECULATIVE_KEYS:
+            speculation.append(flag)
         elif flag.name == "--hf-token":
             environment["HF_TOKEN"] = flag.value
             if command == "router":
@@ -44,7 +48,8 @@ def translate(
             ours.append(flag)
     if refusals:
         raise StagewiseError(f"{' '.join(refusals)} Start again without {'it' if len(refusals) == 1 else 'them'}.")
-    return ours + _parallel_flags(command, parallel_sizes, notify)
+    # Of two values for one flag the last counts, so our own flags outrank vLLM's config.
+    return speculation_flags(speculation, notify) + ours + _parallel_flags(command, parallel_sizes, notify)
 
 
 def _join_keys(flags: Sequence[GivenFlag]) -> Iterator[GivenFlag]:

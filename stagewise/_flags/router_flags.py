@@ -27,13 +27,14 @@ from stagewise_proto.channels import MAX_PORT
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.limits import MAX_DRAFT_TOKENS
 from stagewise_router.placement.layer_split import parse_split
-from stagewise_router.settings import DEFAULT_RANGES, RouterSettings, sampling_defaults
+from stagewise_router.settings import DEFAULT_RANGES, LOOK_UP_ONLY, PREDICTION_LAYER, RouterSettings, sampling_defaults
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
 
 _log = logging.getLogger(__name__)
 
 Dtype = StrEnum("Dtype", "auto float32 bfloat16 float16")
 Quantization = StrEnum("Quantization", "int4 fp8")
+DrafterFormat = StrEnum("DrafterFormat", "int4 fp8 none")
 CacheDtype = StrEnum("CacheDtype", "auto fp8")
 ActivationDtype = StrEnum("ActivationDtype", "auto int8")
 ExpertLayout = StrEnum("ExpertLayout", "halves interleaved")
@@ -58,6 +59,9 @@ _SIZING_FLAGS = (
     "dtype",
     "quantization",
     "activation_dtype",
+    "speculative_tokens",
+    "speculative_model",
+    "speculative_quantization",
     "expert_layout",
     "enable_expert_parallel",
     "max_model_len",
@@ -268,11 +272,24 @@ def _build_settings(
         option(
             "speculative-tokens",
             Topic.SCHEDULING,
-            "The most tokens that speculative decoding drafts at once, from a request's own text. 0 turns it off.",
+            "The most tokens that speculative decoding drafts in one step of a request. 0 turns it off.",
             min=0,
             max=MAX_DRAFT_TOKENS,
         ),
     ] = RouterSettings.speculative_tokens,
+    speculative_model: Annotated[
+        str | None,
+        option(
+            "speculative-model",
+            Topic.SCHEDULING,
+            f"A small model of the same vocabulary, which drafts on the last stage. With {PREDICTION_LAYER}, the "
+            f"checkpoint's own prediction layer does, as by default where it fits. With {LOOK_UP_ONLY}, neither does.",
+        ),
+    ] = None,
+    speculative_quantization: Annotated[
+        DrafterFormat,
+        option("speculative-quantization", Topic.SCHEDULING, "The form that a drafter's plain weights take in memory."),
+    ] = DrafterFormat.int4,
     attention_backend: BackendFlag = None,
     kernel_check: KernelCheckFlag = KernelCheck.auto,
     enforce_eager: Annotated[
@@ -416,6 +433,8 @@ def _build_settings(
         fp8_cache=kv_cache_dtype is CacheDtype.fp8,
         int8_activations=activation_dtype is ActivationDtype.int8,
         speculative_tokens=speculative_tokens,
+        speculative_model=speculative_model or None,
+        speculative_quantization=None if speculative_quantization == "none" else speculative_quantization.value,
         expert_layout=expert_layout,
         expert_parallel=enable_expert_parallel,
         max_model_len=max_model_len,

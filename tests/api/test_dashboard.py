@@ -157,7 +157,8 @@ def check_conversation(tab):
 
 
 def check_figures(tab):
-    expect(tab.page.locator(".figure .period")).to_have_text(["last 10 s"] * 4 + ["now"])
+    expect(tab.page.locator(".figure .period")).to_have_text(["last 10 s"] * 5 + ["now"])
+    expect(tab.page.locator(".figure", has_text="Tokens a trip")).to_contain_text(re.compile(r"[1-9]\.\d\d with no"))
     expect(tab.page.locator(".figure", has_text="First token")).to_contain_text(re.compile(r"\d m?s median, p99 \d"))
 
 

@@ -93,7 +93,7 @@ def test_padding_keeps_nothing_of_an_earlier_step(small, device, capturing, monk
     if backend == "torch":
         monkeypatch.setattr(TritonAttention, "candidates", lambda *_: [])
     runner = in_process.load(small, 1, 2, device=device, attention_backend="triton", kernel_check="off")
-    executor = runner._executor
+    executor = runner.executor
     for count in 4, 3:
         step = dummy_steps.dummy_step(executor.rules, [1] * count)
         inputs = {"hidden": torch.randn(count, tiny.CONFIG["hidden_size"], device=device)}

@@ -236,7 +236,15 @@ class ModelSource(_message.Message):
     def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class ModelSpec(_message.Message):
-    __slots__ = ("source", "dtype", "quantization", "fp8_cache", "expert_layout", "random_weights", "expert_parallel")
+    __slots__ = ("source", "dtype", "quantization", "fp8_cache", "expert_layout", "random_weights", "expert_parallel", "role")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ROLE_TARGET: _ClassVar[ModelSpec.Role]
+        ROLE_DRAFT_MODEL: _ClassVar[ModelSpec.Role]
+        ROLE_PREDICTION_LAYER: _ClassVar[ModelSpec.Role]
+    ROLE_TARGET: ModelSpec.Role
+    ROLE_DRAFT_MODEL: ModelSpec.Role
+    ROLE_PREDICTION_LAYER: ModelSpec.Role
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +252,7 @@ class ModelSpec(_message.Message):
     EXPERT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     source: ModelSource
     dtype: str
     quantization: str
@@ -251,7 +260,8 @@ class ModelSpec(_message.Message):
     expert_layout: str
     random_weights: bool
     expert_parallel: bool
-    def __init__(self, source: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., quantization: _Optional[str] = ..., fp8_cache: bool = ..., expert_layout: _Optional[str] = ..., random_weights: bool = ..., expert_parallel: bool = ...) -> None: ...
+    role: ModelSpec.Role
+    def __init__(self, source: _Optional[_Union[ModelSource, _Mapping]] = ..., dtype: _Optional[str] = ..., quantization: _Optional[str] = ..., fp8_cache: bool = ..., expert_layout: _Optional[str] = ..., random_weights: bool = ..., expert_parallel: bool = ..., role: _Optional[_Union[ModelSpec.Role, str]] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("model",)
@@ -260,7 +270,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests", "can_fetch", "rank_shares")
+    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests", "can_fetch", "rank_shares", "has_prediction_layer", "drafter_bytes")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -279,6 +289,8 @@ class ModelDescription(_message.Message):
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     CAN_FETCH_FIELD_NUMBER: _ClassVar[int]
     RANK_SHARES_FIELD_NUMBER: _ClassVar[int]
+    HAS_PREDICTION_LAYER_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_BYTES_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_positions: int
@@ -290,7 +302,9 @@ class ModelDescription(_message.Message):
     digests: _containers.ScalarMap[str, str]
     can_fetch: bool
     rank_shares: _containers.RepeatedCompositeFieldContainer[ModelDescription]
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ..., can_fetch: bool = ..., rank_shares: _Optional[_Iterable[_Union[ModelDescription, _Mapping]]] = ...) -> None: ...
+    has_prediction_layer: bool
+    drafter_bytes: int
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ..., can_fetch: bool = ..., rank_shares: _Optional[_Iterable[_Union[ModelDescription, _Mapping]]] = ..., has_prediction_layer: bool = ..., drafter_bytes: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "span")
@@ -408,7 +422,7 @@ class Disk(_message.Message):
     def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id", "int8_activations", "kernel_check", "expert_parallel")
+    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id", "int8_activations", "kernel_check", "expert_parallel", "drafter")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -418,6 +432,7 @@ class LoadRequest(_message.Message):
     INT8_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     KERNEL_CHECK_FIELD_NUMBER: _ClassVar[int]
     EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     model: ModelSpec
     layers: LayerRange
     limits: StepLimits
@@ -427,10 +442,11 @@ class LoadRequest(_message.Message):
     int8_activations: bool
     kernel_check: str
     expert_parallel: bool
-    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ..., kernel_check: _Optional[str] = ..., expert_parallel: bool = ...) -> None: ...
+    drafter: ModelSpec
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ..., kernel_check: _Optional[str] = ..., expert_parallel: bool = ..., drafter: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers", "kernel_check", "ranks", "generic_path")
+    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers", "kernel_check", "ranks", "generic_path", "drafter", "drafter_error")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -451,6 +467,8 @@ class LoadReply(_message.Message):
     KERNEL_CHECK_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     GENERIC_PATH_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_ERROR_FIELD_NUMBER: _ClassVar[int]
     layers: LayerRange
     backends: _containers.ScalarMap[int, str]
     page_multiple: int
@@ -464,7 +482,9 @@ class LoadReply(_message.Message):
     kernel_check: KernelCheck
     ranks: _containers.RepeatedCompositeFieldContainer[RankMemory]
     generic_path: bool
-    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., model_layers: _Optional[int] = ..., kernel_check: _Optional[_Union[KernelCheck, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankMemory, _Mapping]]] = ..., generic_path: bool = ...) -> None: ...
+    drafter: LoadReply
+    drafter_error: str
+    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., model_layers: _Optional[int] = ..., kernel_check: _Optional[_Union[KernelCheck, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankMemory, _Mapping]]] = ..., generic_path: bool = ..., drafter: _Optional[_Union[LoadReply, _Mapping]] = ..., drafter_error: _Optional[str] = ...) -> None: ...
 
 class RankMemory(_message.Message):
     __slots__ = ("weight_bytes", "working_bytes")
@@ -532,16 +552,18 @@ class OpenRequest(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., next_address: _Optional[str] = ..., load_id: _Optional[str] = ..., router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., checksums_in: bool = ..., checksums_out: bool = ..., checksums_on_events: bool = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("ready", "result", "failure", "checksum")
+    __slots__ = ("ready", "result", "failure", "late_guesses", "checksum")
     READY_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LATE_GUESSES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     ready: Ready
     result: Result
     failure: Failure
+    late_guesses: LateGuesses
     checksum: int
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., late_guesses: _Optional[_Union[LateGuesses, _Mapping]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("number", "cause")
@@ -569,8 +591,20 @@ class ForwardReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class CancelRequest(_message.Message):
+    __slots__ = ("epoch", "numbers")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CancelReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "token_ids", "starts", "lengths", "tables", "sampling", "activations", "timings")
+    __slots__ = ("epoch", "number", "token_ids", "starts", "lengths", "tables", "sampling", "activations", "timings", "cancelled", "guess_requests", "next_token_ids")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -580,6 +614,9 @@ class Step(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    GUESS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     token_ids: bytes
@@ -589,7 +626,70 @@ class Step(_message.Message):
     sampling: Sampling
     activations: _containers.RepeatedCompositeFieldContainer[Tensor]
     timings: _containers.RepeatedCompositeFieldContainer[Timing]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ...) -> None: ...
+    cancelled: bool
+    guess_requests: _containers.RepeatedCompositeFieldContainer[GuessRequest]
+    next_token_ids: bytes
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., cancelled: bool = ..., guess_requests: _Optional[_Iterable[_Union[GuessRequest, _Mapping]]] = ..., next_token_ids: _Optional[bytes] = ...) -> None: ...
+
+class GuessRequest(_message.Message):
+    __slots__ = ("sequence", "stream", "pages", "end", "before_result", "after_result", "base_chance", "chance_per_probability", "continues_step")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_RESULT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_RESULT_FIELD_NUMBER: _ClassVar[int]
+    BASE_CHANCE_FIELD_NUMBER: _ClassVar[int]
+    CHANCE_PER_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_STEP_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    stream: int
+    pages: bytes
+    end: int
+    before_result: GuessLimit
+    after_result: GuessLimit
+    base_chance: float
+    chance_per_probability: float
+    continues_step: int
+    def __init__(self, sequence: _Optional[int] = ..., stream: _Optional[int] = ..., pages: _Optional[bytes] = ..., end: _Optional[int] = ..., before_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., after_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., base_chance: _Optional[float] = ..., chance_per_probability: _Optional[float] = ..., continues_step: _Optional[int] = ...) -> None: ...
+
+class GuessLimit(_message.Message):
+    __slots__ = ("length", "chance")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    CHANCE_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    chance: float
+    def __init__(self, length: _Optional[int] = ..., chance: _Optional[float] = ...) -> None: ...
+
+class GuessChain(_message.Message):
+    __slots__ = ("stream", "position", "token_ids", "probabilities")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    stream: int
+    position: int
+    token_ids: bytes
+    probabilities: bytes
+    def __init__(self, stream: _Optional[int] = ..., position: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., probabilities: _Optional[bytes] = ...) -> None: ...
+
+class LateGuesses(_message.Message):
+    __slots__ = ("chains",)
+    CHAINS_FIELD_NUMBER: _ClassVar[int]
+    chains: _containers.RepeatedCompositeFieldContainer[GuessChain]
+    def __init__(self, chains: _Optional[_Iterable[_Union[GuessChain, _Mapping]]] = ...) -> None: ...
+
+class DrafterReport(_message.Message):
+    __slots__ = ("chains", "seconds", "passes", "error")
+    CHAINS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    chains: _containers.RepeatedCompositeFieldContainer[GuessChain]
+    seconds: float
+    passes: int
+    error: str
+    def __init__(self, chains: _Optional[_Iterable[_Union[GuessChain, _Mapping]]] = ..., seconds: _Optional[float] = ..., passes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class PageTable(_message.Message):
     __slots__ = ("counts", "pages", "copies")
@@ -670,7 +770,7 @@ class Timing(_message.Message):
     def __init__(self, wait_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ..., received_at: _Optional[float] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("epoch", "number", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "timings", "scored_logprobs", "scored_ranks", "scored_top_token_ids", "scored_top_logprobs")
+    __slots__ = ("epoch", "number", "token_ids", "logprobs", "top_token_ids", "top_logprobs", "timings", "scored_logprobs", "scored_ranks", "scored_top_token_ids", "scored_top_logprobs", "cancelled", "drafter")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -682,6 +782,8 @@ class Result(_message.Message):
     SCORED_RANKS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     token_ids: bytes
@@ -693,4 +795,6 @@ class Result(_message.Message):
     scored_ranks: bytes
     scored_top_token_ids: bytes
     scored_top_logprobs: bytes
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_token_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., scored_logprobs: _Optional[bytes] = ..., scored_ranks: _Optional[bytes] = ..., scored_top_token_ids: _Optional[bytes] = ..., scored_top_logprobs: _Optional[bytes] = ...) -> None: ...
+    cancelled: bool
+    drafter: DrafterReport
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., top_token_ids: _Optional[bytes] = ..., top_logprobs: _Optional[bytes] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., scored_logprobs: _Optional[bytes] = ..., scored_ranks: _Optional[bytes] = ..., scored_top_token_ids: _Optional[bytes] = ..., scored_top_logprobs: _Optional[bytes] = ..., cancelled: bool = ..., drafter: _Optional[_Union[DrafterReport, _Mapping]] = ...) -> None: ...

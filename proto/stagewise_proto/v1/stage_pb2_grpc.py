@@ -79,6 +79,11 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.Frame.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.FromString,
                 )
+        self.Cancel = channel.unary_unary(
+                '/stagewise.v1.Stage/Cancel',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.FromString,
+                )
 
 
 class StageServicer(object):
@@ -178,6 +183,14 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Cancel(self, request, context):
+        """Names steps whose results the router no longer wants. The stage passes them on without computing them, unless
+        it has begun already. It needs the feature "drafting" on every stage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StageServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -245,6 +258,11 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Forward,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.Frame.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -474,5 +492,22 @@ class Stage(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/stagewise.v1.Stage/Forward',
             stagewise__proto_dot_v1_dot_stage__pb2.Frame.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.ForwardReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Cancel',
+            stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from stagewise_proto.errors import describe_layers, gib
+from stagewise_proto.errors import StagewiseError, describe_layers, gib
 from stagewise_proto.features import Feature
 from stagewise_proto.group_kinds import is_recurrent
 from stagewise_proto.limits import MIN_PAGE_SIZE
@@ -18,6 +18,10 @@ from stagewise_router.transport.tasks import together
 _log = logging.getLogger(__name__)
 
 
+class DrafterFailed(StagewiseError):
+    """The last stage could not load the drafter, or make its cache."""
+
+
 def load_ids(stages: Iterable[StageHandle]) -> tuple[str, ...]:
     """Return the ids that name what these stages have loaded."""
     return tuple(stage.info.loaded.load_id for stage in stages)
@@ -30,11 +34,23 @@ async def assemble(
     if settings.random_weights and not previous:
         _log.warning("--load-format dummy: the weights are random, so the output is noise.")
     await together(_load(settings, plan, stage, layers) for stage, layers in zip(stages, plan.split, strict=True))
+    _check_drafter(stages[-1])
     loads = load_ids(stages)
     # Free memory varies from moment to moment, and a new size would empty the prefix cache. So the old size stays.
-    size = previous.cache if previous and previous.is_held(plan.split, loads) else _size_cache(settings, stages, plan)
+    if previous and previous.is_held(plan.split, loads) and previous.plan.drafter == plan.drafter:
+        size = previous.cache
+    else:
+        size = _size_cache(settings, stages, plan)
     fingerprints = await together(_allocate(stage, load, size) for stage, load in zip(stages, loads, strict=True))
+    _check_drafter(stages[-1])
+    if plan.drafter:
+        _log.info("Drafting with a %s, from %s", plan.drafter.kind.value, plan.drafter.spec.source.name)
     return Pipeline(plan, size, loads, tuple(fingerprints))
+
+
+def _check_drafter(last: StageHandle) -> None:
+    if error := last.info.loaded.drafter_error:
+        raise DrafterFailed(f"{last}: {error}")
 
 
 async def _load(settings: RouterSettings, plan: Plan, stage: StageHandle, layers: range) -> None:
@@ -53,6 +69,7 @@ async def _load(settings: RouterSettings, plan: Plan, stage: StageHandle, layers
         enforce_eager=settings.enforce_eager,
         router_id=stage.router_id,
         int8_activations=settings.int8_activations,
+        drafter=plan.drafter.spec if plan.drafter else None,
     )
     if stage.has(Feature.KERNEL_CHECK):
         request.kernel_check = settings.kernel_check
@@ -72,6 +89,7 @@ def _size_cache(settings: RouterSettings, stages: Sequence[StageHandle], plan: P
     page_size = max(MIN_PAGE_SIZE, *(load.page_multiple for load in loads))
     sizing = plan.sizing(page_size)
     used_bytes = [[rank.weight_bytes + rank.working_bytes for rank in stage.rank_memory] for stage in stages]
+    used_bytes[-1][0] += loads[-1].drafter.weight_bytes + loads[-1].drafter.working_bytes
     level = sizing.fit(plan.memory_uses(used_bytes), settings.gpu_memory_utilization)
     size = CacheSize(page_size, sizing.tokens(level), tuple(sizing.pools(level)))
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from stagewise_proto.channels import Address
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router.control.assembly import assemble
+from stagewise_router.control.assembly import DrafterFailed, assemble
+from stagewise_router.control.drafter_choice import DrafterChoice
 from stagewise_router.control.members import Members
 from stagewise_router.control.preflight import Preflight
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.placement.plan import Plan
+from stagewise_router.placement.sizing import DoesNotFit
 from stagewise_router.settings import RouterSettings
 from stagewise_router.transport.ring import Ring
 from stagewise_router.transport.tasks import while_up
@@ -23,7 +25,8 @@ class Cluster:
         self.settings = settings
         self.spec = settings.spec(source)
         self.members = Members(settings, stages, spares)
-        self._preflight = Preflight(settings, self.spec)
+        self.drafter_choice = DrafterChoice(settings, source)
+        self._preflight = Preflight(settings, self.spec, self.drafter_choice)
         self._ring: Ring | None = None
 
     async def plan(self, split: tuple[range, ...] | None, previous: Pipeline | None = None) -> Plan:
@@ -34,7 +37,7 @@ class Cluster:
     async def form(self, plan: Plan, previous: Pipeline | None = None) -> tuple[Pipeline, Ring]:
         """Load the stages, allocate their caches, and open a new epoch."""
         stages = self.members.stages
-        pipeline = await while_up(stages, assemble(self.settings, stages, plan, previous))
+        pipeline = await while_up(stages, self._assemble(plan, previous))
         ring = self._ring = Ring(stages, self.settings.stage_timeout)
         try:
             await while_up(stages, ring.open())
@@ -42,6 +45,18 @@ class Cluster:
             ring.close()
             raise
         return pipeline, ring
+
+    async def _assemble(self, plan: Plan, previous: Pipeline | None) -> Pipeline:
+        """Carry out a plan. If only loading shows that its drafter fails or does not fit, try again without."""
+        stages = self.members.stages
+        try:
+            return await assemble(self.settings, stages, plan, previous)
+        except (DrafterFailed, DoesNotFit) as error:
+            if plan.drafter is None:
+                raise
+            self.drafter_choice.go_without(error, is_start_up=previous is None)
+        plain = await self._preflight.make_plan(stages, plan.split, previous, may_draft=False)
+        return await assemble(self.settings, stages, plain, previous)
 
     async def close(self) -> None:
         """End the epoch and every heartbeat, which frees the stages for another router."""

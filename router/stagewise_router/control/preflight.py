@@ -1,5 +1,6 @@
 """Makes a plan for stages that are up, and checks everything that can be checked before any weights are fetched."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from stagewise_proto.errors import gib, listing
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.control.assembly import load_ids
+from stagewise_router.control.drafter_choice import DrafterChoice
 from stagewise_router.placement.layer_split import Host, RankShare
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.placement.plan import Plan, layer_range
@@ -31,14 +33,19 @@ class _FileDigest(NamedTuple):
 class Preflight:
     """Makes the plan for each ring of one router. It remembers the checkpoint, so that a spare cannot bring another."""
 
-    def __init__(self, settings: RouterSettings, spec: pb.ModelSpec) -> None:
+    def __init__(self, settings: RouterSettings, spec: pb.ModelSpec, drafter_choice: DrafterChoice) -> None:
+        self._drafter_choice = drafter_choice
         self._settings = settings
         self._spec = spec
         self._descriptions: dict[StageHandle, _CachedDescription] = {}
         self._digests: dict[str, _FileDigest] = {}  # By file name.
 
     async def make_plan(
-        self, stages: Sequence[StageHandle], split: tuple[range, ...] | None, previous: Pipeline | None
+        self,
+        stages: Sequence[StageHandle],
+        split: tuple[range, ...] | None,
+        previous: Pipeline | None,
+        may_draft: bool = True,
     ) -> Plan:
         """Return a plan that has passed every check, with the given split or else the best."""
         await _check_links(stages)
@@ -52,9 +59,16 @@ class Preflight:
         # Devices may hold the same weights at different widths. Planning with the widest is safe for all.
         model = max(descriptions, key=lambda description: description.embedding_bytes)
         hosts = [_host(stage, description) for stage, description in zip(stages, descriptions, strict=True)]
-        plan = Plan.make(self._settings, self._spec, model, hosts, split)
-        _check_pins(stages, plan)
-        if not (previous and previous.is_held(plan.split, load_ids(stages))):
+        make = functools.partial(Plan.make, self._settings, self._spec, model, hosts, split)
+        plan = plain = make()
+        _check_pins(stages, plain)
+        if previous and previous.is_held(plain.split, load_ids(stages)):
+            plan = make(previous.plan.drafter) if may_draft else plain
+        else:
+            await self._check_weights(stages, plain)
+            if may_draft:
+                plan = await self._drafter_choice.add_to(plain, stages, make, is_start_up=previous is None)
+        if plan.split != plain.split:  # Layers have moved to make room for the drafter.
             await self._check_weights(stages, plan)
         self._digests = digests
         return plan

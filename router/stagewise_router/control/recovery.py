@@ -59,7 +59,7 @@ class Supervisor:
         """Let the engine's ring run, and return the fault that ends it."""
         ring = self._engine.ring
         self._members.may_forget_spares = True
-        fault = await ring.run(self._engine.on_result)
+        fault = await ring.run(self._engine.on_event)
         self._members.may_forget_spares = False
         ring.close()
         _log.error("The ring is broken: %s. Requests wait while it recovers.", _cause(fault))

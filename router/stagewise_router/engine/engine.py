@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
@@ -16,8 +17,9 @@ from stagewise_router.kv.cache import Cache
 from stagewise_router.kv.hashes import PrefixHasher
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.requests.request import Request
-from stagewise_router.scheduling.scheduler import LogitsNotFinite, NewToken, Scheduler
-from stagewise_router.scheduling.step import Step
+from stagewise_router.scheduling.scheduler import Scheduler
+from stagewise_router.scheduling.step import DrafterKind, Step
+from stagewise_router.scheduling.windows import LogitsNotFinite, NewToken
 from stagewise_router.settings import RouterSettings
 from stagewise_router.telemetry.metrics import Metrics
 from stagewise_router.transport.ring import Ring
@@ -99,7 +101,15 @@ class Engine:
 
     # The ring calls this.
 
-    def on_result(self, result: pb.Result) -> None:
+    def on_event(self, event: pb.Event) -> None:
+        """Take a result or late guesses from the last stage, and send the steps that they make possible."""
+        if event.HasField("late_guesses"):
+            self._receive_guesses(event.late_guesses.chains)
+            self._feed_ring()
+        else:
+            self._on_result(event.result)
+
+    def _on_result(self, result: pb.Result) -> None:
         """Complete the step that this result belongs to, and send the next."""
         if not self.scheduler.expects(result.epoch, result.number):
             return
@@ -109,6 +119,8 @@ class Engine:
             wire.record_scores(result, step)
         sampled = wire.SampledTokens(result)
         new_tokens = self.scheduler.complete(sampled.token_ids)
+        if result.HasField("drafter"):
+            self._receive_report(result.drafter)
         self._feed_ring()
         # The task that writes to the ring is now due to run. All else comes after it, while the stages compute.
         loop = asyncio.get_running_loop()
@@ -170,8 +182,22 @@ class Engine:
         self.scheduler.interrupt()
         self._refuse_all(_SHUTTING_DOWN)
 
+    def _receive_report(self, report: pb.DrafterReport) -> None:
+        policy = self.scheduler.draft_policy
+        if report.error:
+            _log.error("The drafter has failed, so the ring goes on without it: %s", report.error)
+            policy.has_drafter = False
+        if report.passes:
+            policy.time_drafter(report.seconds / report.passes)
+        self._receive_guesses(report.chains)
+
+    def _receive_guesses(self, chains: Iterable[pb.GuessChain]) -> None:
+        for chain in chains:
+            guesses, probabilities = array("i", chain.token_ids), array("f", chain.probabilities)
+            self.scheduler.receive_guesses(chain.stream, chain.position, guesses, probabilities)
+
     def _feed_ring(self) -> None:
-        """Send every step that the scheduler has ready."""
+        """Send every step that the scheduler has ready, and cancel those that have become stale."""
         scheduler = self.scheduler
         earlier_preemptions = scheduler.preemptions
         while step := scheduler.schedule():
@@ -179,11 +205,16 @@ class Engine:
                 self._send(step)
             except Exception:
                 self._send_without_faulty_requests(step)
+        if scheduler.newly_stale:
+            self.ring.cancel(scheduler.newly_stale)
+            scheduler.newly_stale.clear()
         if scheduler.preemptions > earlier_preemptions:
             self._metrics.preemptions.inc(scheduler.preemptions - earlier_preemptions)
 
     def _encode(self, step: Step) -> pb.Step:
-        return wire.encode(step, self.scheduler.cache.allocators, self.ring.last_stage_has(Feature.REPEATED_BITS))
+        repeated_bits = self.ring.last_stage_has(Feature.REPEATED_BITS)
+        next_tokens = self.pipeline.plan.limits.drafter is DrafterKind.PREDICTION_LAYER
+        return wire.encode(step, self.scheduler.cache, repeated_bits, next_tokens)
 
     def _send(self, step: Step) -> None:
         self.ring.send(self._encode(step), int(step.work.tokens), step.prompt_tokens)
@@ -203,9 +234,10 @@ class Engine:
 
     def _record_step(self, ring: Ring, step: Step, result: pb.Result, returned: float, generated: int) -> None:
         trip = ring.record_trip(result, returned)
-        times = ring.timeline.unqueued_times(self.pipeline.plan.limits.lanes)
-        self.scheduler.observe(step, times.bottleneck, times.trip)
-        self._metrics.record_trip(trip, ring.addresses, generated)
+        if not result.cancelled:
+            times = ring.timeline.unqueued_times(self.pipeline.plan.limits.lanes, result.drafter.seconds)
+            self.scheduler.observe(step, times.bottleneck, times.trip)
+        self._metrics.record_trip(trip, ring.addresses, generated, step.waiting_streams)
 
     def _deliver(self, sampled: wire.SampledTokens, new_tokens: list[NewToken], now: float) -> None:
         for row, request, finish_reason in new_tokens:

@@ -5,11 +5,13 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stagewise_proto.arithmetic import ceil_div
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.kv.allocators import Allocator
+from stagewise_router.kv.cache import Cache
 from stagewise_router.requests.request import Chunk, FinishReason, Request, ScoredToken
-from stagewise_router.scheduling.scheduler import NOT_FINITE
 from stagewise_router.scheduling.step import Step
+from stagewise_router.scheduling.windows import NOT_FINITE
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,23 +24,26 @@ class Token:
     finish_reason: FinishReason | None
 
 
-def encode(step: Step, allocators: Sequence[Allocator], repeated_bits: bool = False) -> pb.Step:
+def encode(step: Step, cache: Cache, repeated_bits: bool = False, next_tokens: bool = False) -> pb.Step:
     """Build the message for a step. A "row" is an index into the tokens of all its chunks, laid end to end.
 
-    `repeated_bits` says whether the last stage has the feature of that name.
+    `repeated_bits` says whether the last stage has the feature of that name, and `next_tokens` whether it has a
+    prediction layer, which needs the token after each chunk.
     """
     tokens, starts, lengths, sampled_rows = array("i"), array("i"), array("i"), array("i")
     sampled_requests: list[Request] = []  # One for each sampled row.
     for request, start, end, samples in step.chunks:
         tokens.extend(request.tokens[start:end])
+        if guesses := request.draft.guesses:  # A window holds the newest of them.
+            tokens.extend(guess.token for guess in guesses[max(0, start - len(request.tokens)) :])
         starts.append(start)
         lengths.append(end - start)
         if samples:
-            tokens.extend(request.scheduling.draft)
             sampled_rows.extend(range(len(tokens) - samples, len(tokens)))
             sampled_requests += [request] * samples
 
-    sampling = _sampling(sampled_rows, sampled_requests, repeated_bits)
+    sampling = _sampling(sampled_rows, sampled_requests)
+    _add_adjustments(sampling, step.chunks, repeated_bits)
     if step.decodes < len(step.chunks):  # Only prompt chunks are ever scored.
         _ask_for_scores(sampling, step.chunks)
     return pb.Step(
@@ -47,9 +52,28 @@ def encode(step: Step, allocators: Sequence[Allocator], repeated_bits: bool = Fa
         token_ids=tokens.tobytes(),
         starts=starts.tobytes(),
         lengths=lengths.tobytes(),
-        tables=[_page_table(step, group, allocator) for group, allocator in enumerate(allocators)],
+        tables=[_page_table(step, group, allocator) for group, allocator in enumerate(cache.allocators)],
         sampling=sampling,
+        guess_requests=_guess_requests(step, cache) if step.guess_requests else (),
+        next_token_ids=_next_tokens(step.chunks) if next_tokens else b"",
     )
+
+
+def _guess_requests(step: Step, cache: Cache) -> list[pb.GuessRequest]:
+    """Complete the step's guess requests with their places in it, and with the pages beyond those of their chunks."""
+    completed = []
+    for sequence, (request, _, end, _) in enumerate(step.chunks):
+        if ask := step.guess_requests.get(request):
+            pages = request.kv.holdings[cache.full_group].pages
+            ask.sequence = sequence
+            ask.pages = pages[ceil_div(end, cache.page_size) : ceil_div(ask.end, cache.page_size)].tobytes()
+            completed.append(ask)
+    return completed
+
+
+def _next_tokens(chunks: Sequence[Chunk]) -> bytes:
+    """Pack the token after each chunk. Where that is yet to be sampled, any will do."""
+    return array("i", [0 if samples else request.tokens[end] for request, _, end, samples in chunks]).tobytes()
 
 
 def _page_table(step: Step, group: int, allocator: Allocator) -> pb.PageTable:
@@ -62,7 +86,7 @@ def _page_table(step: Step, group: int, allocator: Allocator) -> pb.PageTable:
     return pb.PageTable(counts=counts.tobytes(), pages=pages.tobytes(), copies=copies.tobytes())
 
 
-def _sampling(rows: "array[int]", requests: Sequence[Request], repeated_bits: bool) -> pb.Sampling:
+def _sampling(rows: "array[int]", requests: Sequence[Request]) -> pb.Sampling:
     params = [request.sampling for request in requests]
     return pb.Sampling(
         rows=rows.tobytes(),
@@ -71,20 +95,32 @@ def _sampling(rows: "array[int]", requests: Sequence[Request], repeated_bits: bo
         top_ks=array("i", [each.top_k for each in params]).tobytes(),
         seeds=array("Q", [each.seed for each in params]).tobytes(),
         top_logprobs=max((each.top_logprobs for each in params), default=0),
-        adjustments=[
-            _adjustment(index, request, repeated_bits)
-            for index, request in enumerate(requests)
-            if request.adjustments or request.grammar
-        ],
     )
 
 
-def _adjustment(index: int, request: Request, repeated_bits: bool) -> pb.Adjustment:
-    adjustment = request.adjustments.build(request.tokens, repeated_bits) if request.adjustments else pb.Adjustment()
-    adjustment.draw = index
+def _add_adjustments(sampling: pb.Sampling, chunks: Sequence[Chunk], repeated_bits: bool) -> None:
+    """Add the penalties and masks of every sampled row. A row after a guess gets them as if the guess were right."""
+    first_row = 0
+    for request, _, _, samples in chunks:
+        if samples and (request.adjustments or request.grammar):
+            for row, adjustment in enumerate(_adjustments(request, samples, repeated_bits), first_row):
+                adjustment.draw = row
+                sampling.adjustments.append(adjustment)
+        first_row += samples
+
+
+def _adjustments(request: Request, rows: int, repeated_bits: bool) -> list[pb.Adjustment]:
+    """Return the adjustments of a request's newest rows."""
+    if request.adjustments:
+        guesses = [guess.token for guess in request.draft.guesses]
+        adjustments = request.adjustments.build(request.tokens, guesses, repeated_bits)[-rows:]
+    else:
+        adjustments = [pb.Adjustment() for _ in range(rows)]
     if request.grammar:
-        adjustment.allowed = request.grammar.mask
-    return adjustment
+        masks = [request.grammar.mask, *request.draft.masks[: rows - 1]]
+        for adjustment, mask in zip(adjustments, masks, strict=True):
+            adjustment.allowed = mask
+    return adjustments
 
 
 def _scored_positions(chunk: Chunk) -> range:

@@ -12,7 +12,7 @@ from stagewise_proto.group_kinds import first_visible
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.kv.pages import PagePool
 from stagewise_router.requests.request import Request
-from stagewise_router.requests.states import ZERO_STATE, Holding, Restore
+from stagewise_router.requests.states import ZERO_STATE, Backup, Holding, Restore
 
 _NO_COPY = ()
 
@@ -50,8 +50,12 @@ class Allocator(ABC):
     def page_table(self, holding: Holding, start: int, end: int) -> "tuple[array[int], Sequence[int]]":
         """Return the pages that a step over these positions uses, and the source and target of any copy before it."""
 
-    def grow(self, request: Request, holding: Holding) -> bool:
-        """Take the pages that the request's next steps will write. Return False if there are too few."""
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        """Take the pages for a sequence of this many tokens. Return False if there are too few."""
+        return True
+
+    def allow_rewind(self, holding: Holding, position: int) -> bool:
+        """Make sure that the step from `position` can be undone. Return False if there are too few pages for that."""
         return True
 
     def release(self, holding: Holding) -> None:
@@ -84,7 +88,7 @@ class PagedAllocator(Allocator):
 
     def needs(self, request: Request, hit: int) -> tuple[list[int], int]:
         first = self._first_visible_page(hit * self._page_size)
-        return self.pool.find(request.kv.hashes[first:hit]), self._hold_until(request, first) - hit
+        return self.pool.find(request.kv.hashes[first:hit]), self._hold_until(len(request.tokens), first) - hit
 
     def admit(self, request: Request, hit: int, branch: int) -> Holding:
         likely_hits = hit, branch, self._last_reusable_page(request)
@@ -102,8 +106,8 @@ class PagedAllocator(Allocator):
             # Steps still in flight start at `computed` or later, so none of them reads an earlier page.
             self._release_before(holding, self._first_visible_page(computed))
 
-    def grow(self, request: Request, holding: Holding) -> bool:
-        missing = self._hold_until(request, holding.first) - holding.first - len(holding.pages)
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        missing = self._hold_until(tokens, holding.first) - holding.first - len(holding.pages)
         if missing <= 0:  # It is negative if a rejected draft has left pages over.
             return True
         if missing > self.pool.available:
@@ -119,12 +123,12 @@ class PagedAllocator(Allocator):
         """Return the earliest of the sequence's pages that the token at `position` attends to."""
         return 0 if self._is_full else first_visible(self.group, position) // self._page_size
 
-    def _hold_until(self, request: Request, first: int) -> int:
-        """Return the page of the sequence before which the request's holding should end, if it begins at `first`.
+    def _hold_until(self, tokens: int, first: int) -> int:
+        """Return the page before which the holding for so many tokens should end, if it begins at page `first`.
 
         In a window or chunk group it takes its peak at once. Each page that then falls behind pays for one ahead.
         """
-        every_token = ceil_div(len(request.tokens) + len(request.scheduling.draft), self._page_size)
+        every_token = ceil_div(tokens, self._page_size)
         return every_token if self._is_full else min(every_token, first + self._peak)
 
     def _release_before(self, holding: Holding, first: int) -> None:
@@ -142,6 +146,9 @@ class RecurrentAllocator(Allocator):
 
     A state cannot be rewound, so a request can resume only from a snapshot taken at exactly that position. A snapshot
     is a copy of a state, cached under the hash of the page of tokens that it follows.
+
+    A step with a draft first copies the state to a backup. If part of the draft is rejected, the next step copies it
+    back, and computes the accepted tokens again.
     """
 
     def longest_hit(self, hashes: Sequence[bytes], limit: int) -> int:
@@ -173,6 +180,18 @@ class RecurrentAllocator(Allocator):
             snapshot = holding.snapshots.pop(before)
             self.pool.publish(snapshot, request.kv.hashes[before // self._page_size - 1])
             self.pool.release([snapshot])
+        if backup := holding.backup:
+            if request.kv.computed == backup.position:
+                holding.backup = backup._replace(is_saved=True)
+            else:
+                self.pool.release([backup.page])
+                holding.backup = None
+
+    def allow_rewind(self, holding: Holding, position: int) -> bool:
+        if holding.backup is None and self.pool.available:  # One that is left from a rejected draft serves again.
+            (page,) = self.pool.acquire((), 1)
+            holding.backup = Backup(page, position, is_saved=False)
+        return holding.backup is not None
 
     def page_table(self, holding: Holding, start: int, end: int) -> "tuple[array[int], Sequence[int]]":
         (state,) = holding.pages
@@ -180,4 +199,6 @@ class RecurrentAllocator(Allocator):
             return holding.pages, (holding.restore.source, state)
         if start in holding.snapshots:
             return holding.pages, (state, holding.snapshots[start])
+        if (backup := holding.backup) and backup.position == start:
+            return holding.pages, (backup.page, state) if backup.is_saved else (state, backup.page)
         return holding.pages, _NO_COPY

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagewise_proto.group_kinds import is_recurrent
+from stagewise_proto.group_kinds import full_group_index, is_recurrent
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.kv.allocators import Allocator, PagedAllocator, RecurrentAllocator
 from stagewise_router.kv.hashes import PrefixHasher
@@ -26,6 +26,7 @@ class Cache:
         """Make a cache with `pages[i]` pages in group i. No request may have more than `tokens_in_flight` under way."""
         self.page_size = hasher.page_size
         self.has_recurrent_group = any(map(is_recurrent, groups))
+        self.full_group = full_group_index(groups)  # A drafter's cache has the page ids of this group.
         self.allocators: list[Allocator] = []
         for group, count in zip(groups, pages, strict=True):
             if is_recurrent(group):
@@ -75,12 +76,18 @@ class Cache:
         for index, holding in enumerate(state.holdings):
             self.allocators[index].advance(request, holding, before)
 
-    def grow(self, request: Request) -> bool:
-        """Give a request the pages that its next steps will write. Return False if some group has too few."""
+    def grow(self, request: Request, guesses: int = 0) -> bool:
+        """Give a request the pages for its tokens and so many guesses. Return False if some group has too few."""
+        tokens = len(request.tokens) + guesses
         for index, holding in enumerate(request.kv.holdings):  # noqa: SIM110 (`all` costs more, at every token)
-            if not self.allocators[index].grow(request, holding):
+            if not self.allocators[index].grow(holding, tokens):
                 return False
         return True
+
+    def allow_rewind(self, request: Request) -> bool:
+        """Make sure that a request's next step can be undone. Return False if some group has too few pages for that."""
+        groups = zip(self.allocators, request.kv.holdings, strict=True)
+        return all(allocator.allow_rewind(holding, request.scheduling.scheduled) for allocator, holding in groups)
 
     def chunk_limit(self, request: Request) -> int:
         """Return the position at which a request's next chunk must end, since snapshots are taken between steps."""

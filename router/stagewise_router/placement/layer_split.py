@@ -144,7 +144,7 @@ def roomiest_split(model: pb.ModelDescription, hosts: Sequence[Host], shortfall:
 
 def _embedding_and_head_bytes(model: pb.ModelDescription, layers: range) -> int:
     has_embedding, has_head = layers.start == 0, layers.stop == len(model.layers)
-    size = model.head_bytes if has_head else 0
+    size = model.head_bytes + model.drafter_bytes if has_head else 0
     if has_embedding and not (has_head and model.tied_embedding):  # A tied head is the embedding's own table.
         size += model.embedding_bytes
     return size

@@ -8,6 +8,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.placement import cuts, layer_split
+from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare, Shortfall
 from stagewise_router.placement.sizing import MemoryUse, Sizing, usable_bytes
 from stagewise_router.scheduling.step import SchedulerLimits
@@ -36,6 +37,7 @@ class Plan:
     context: int  # The longest request, unless the cache turns out smaller.
     needed_tokens: int  # The smallest cache worth starting with.
     cache_tokens: int | None  # The size of the cache, if the operator chose one.
+    drafter: PlannedDrafter | None = None  # If set, `model` and `shares` count its memory.
 
     @classmethod
     def make(
@@ -45,6 +47,7 @@ class Plan:
         model: pb.ModelDescription,
         hosts: Sequence[Host],
         split: tuple[range, ...] | None,
+        drafter: PlannedDrafter | None = None,
     ) -> Self:
         """Make a plan with the given split, or else with the fastest that fits."""
         context = settings.max_model_len or model.max_positions
@@ -54,8 +57,14 @@ class Plan:
             )
         context = min(context, settings.kv_cache_tokens or context)
         needed = settings.kv_cache_tokens or settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)
-        shares = [host.ranks or [RankShare(host.device, model)] for host in hosts]
-        unsplit = cls(spec, model, (), shares, _limits(settings, hosts), context, needed, settings.kv_cache_tokens)
+        shares = [list(host.ranks or [RankShare(host.device, model)]) for host in hosts]
+        limits = _limits(settings, hosts)
+        if drafter:
+            device, sizes = shares[-1][0]
+            shares[-1][0] = RankShare(device, drafter.added_to(sizes, device))
+            model = drafter.added_to(model, device)
+            limits = replace(limits, drafter=drafter.kind)
+        unsplit = cls(spec, model, (), shares, limits, context, needed, settings.kv_cache_tokens, drafter)
         split = split or unsplit._choose_split(hosts, settings.gpu_memory_utilization)
         layer_split.check_tiling(split, len(model.layers))
         cuts.check_enough_pieces(model, len(split))
@@ -75,6 +84,14 @@ class Plan:
             for stage, shares in enumerate(self.shares)
             for share, used in zip(shares, used_bytes[stage], strict=True)
         ]
+
+    def estimated_uses(self) -> list[MemoryUse]:
+        """List every process of the ring, with the memory that its sizes foretell before anything is loaded."""
+        used_bytes = [
+            [layer_split.weight_bytes(sizes, layers) + working_bytes(device.accelerator) for device, sizes in shares]
+            for shares, layers in zip(self.shares, self.split, strict=True)
+        ]
+        return self.memory_uses(used_bytes)
 
     def _choose_split(self, hosts: Sequence[Host], gpu_share: float) -> tuple[range, ...]:
         """Return the fastest split with room for the longest request, or else for the longest that can be had."""

@@ -1,5 +1,6 @@
 """Turns penalties, biases and `min_tokens` into the changes that the last stage makes to a request's logits."""
 
+import copy
 from array import array
 from collections.abc import Sequence
 
@@ -30,6 +31,11 @@ class _TokenSet:
             self.bits[index] |= 1 << bit
             self.ids.append(token)
 
+    def copy(self) -> "_TokenSet":
+        twin = copy.copy(self)
+        twin.ids, twin.bits = self.ids[:], self.bits[:]
+        return twin
+
 
 class _Biases:
     """What is added to the logits of some tokens, kept as the two arrays that a step carries."""
@@ -47,6 +53,11 @@ class _Biases:
         else:
             self.values[index] = bias
 
+    def copy(self) -> "_Biases":
+        twin = copy.copy(self)
+        twin.ids, twin.values, twin._index_of = self.ids[:], self.values[:], self._index_of.copy()
+        return twin
+
 
 class AdjustmentBuilder:
     """Builds the adjustment for each next token. It counts tokens as they come, so no step goes through them all."""
@@ -54,29 +65,39 @@ class AdjustmentBuilder:
     def __init__(self, sampling: SamplingParams, prompt_tokens: int) -> None:
         self._sampling = sampling
         self._prompt_tokens = prompt_tokens
-        self._counted = prompt_tokens  # The generated tokens before this position have been counted.
+        self._generated = 0  # How many generated tokens have been counted.
         self._repeated: _TokenSet | None = None  # Every token of the prompt and the output, if there is a penalty.
         self._occurrences: dict[int, int] = {}  # How often each token occurs in the output.
         self._biases = _Biases()
         self._stop_is_banned = sampling.min_tokens > 0
         self._has_begun = False
 
-    def build(self, tokens: Sequence[int], repeated_bits: bool) -> pb.Adjustment:
-        """Return the adjustment for the token that follows `tokens`, which are all of the request's so far.
+    def build(self, tokens: Sequence[int], guesses: Sequence[int], repeated_bits: bool) -> list[pb.Adjustment]:
+        """Return the adjustment that follows `tokens`, which are all of the request's, and one after each guess.
 
         With `repeated_bits`, the repeated tokens go in whichever of their two forms is shorter.
         """
-        sampling = self._sampling
         if not self._has_begun:
             self._begin(tokens)
-        for token in tokens[self._counted :]:
+        for token in tokens[self._prompt_tokens + self._generated :]:
             self._count(token)
-        self._counted = len(tokens)
-        if self._stop_is_banned and len(tokens) - self._prompt_tokens >= sampling.min_tokens:
-            self._stop_is_banned = False
-            for token in sampling.stop_token_ids:
-                self._update_bias(token)
+        adjustments = [self._adjustment(repeated_bits)]
+        if guesses:
+            ahead = self._copy()  # A guess may be wrong, so only a copy counts it.
+            for token in guesses:
+                ahead._count(token)
+                adjustments.append(ahead._adjustment(repeated_bits))
+        return adjustments
 
+    def _copy(self) -> "AdjustmentBuilder":
+        twin = copy.copy(self)
+        twin._repeated = self._repeated.copy() if self._repeated else None
+        twin._occurrences = self._occurrences.copy()
+        twin._biases = self._biases.copy()
+        return twin
+
+    def _adjustment(self, repeated_bits: bool) -> pb.Adjustment:
+        sampling = self._sampling
         adjustment = pb.Adjustment(
             biased_ids=self._biases.ids.tobytes(),
             biases=self._biases.values.tobytes(),
@@ -108,6 +129,11 @@ class AdjustmentBuilder:
         if self._sampling.presence_penalty or self._sampling.frequency_penalty:
             self._occurrences[token] = self._occurrences.get(token, 0) + 1
             self._update_bias(token)
+        self._generated += 1
+        if self._stop_is_banned and self._generated >= self._sampling.min_tokens:
+            self._stop_is_banned = False
+            for stop_token in self._sampling.stop_token_ids:
+                self._update_bias(stop_token)
 
     def _update_bias(self, token: int) -> None:
         sampling = self._sampling

@@ -3,12 +3,14 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 from stagewise_router.requests.adjustments import AdjustmentBuilder
-from stagewise_router.requests.drafter import Drafter
+from stagewise_router.requests.drafter import Drafter, Guess
+from stagewise_router.requests.look_up import LookUp
+from stagewise_router.requests.remote_drafter import RemoteDrafter
 from stagewise_router.requests.sampling_params import SamplingParams
-from stagewise_router.requests.states import BlameState, KvState, SchedulingState
+from stagewise_router.requests.states import BlameState, DraftState, KvState, SchedulingState
 
 FinishReason = Literal["stop", "length"]
 
@@ -24,6 +26,12 @@ class TokenConstraint(Protocol):
 
     def accept(self, token: int) -> None:
         """Move past a generated token, and update the mask."""
+
+    def copy(self) -> Self:
+        """Return an independent constraint in the same state."""
+
+    def forced(self) -> Guess | None:
+        """Return a guess at the next token, if the grammar leaves no choice about the next text."""
 
 
 class ScoredToken(NamedTuple):
@@ -79,7 +87,7 @@ class SharedPrompt:
 class Request:
     """One generation: its prompt, its settings, and the tokens generated so far.
 
-    Only its own methods change those. The rest of its state lies in three parts, each of which has one owner.
+    Only its own methods change those. The rest of its state lies in four parts, each of which has one owner.
     """
 
     def __init__(
@@ -96,13 +104,15 @@ class Request:
         self.cache_salt = cache_salt
         self.grammar = grammar
         self.adjustments = AdjustmentBuilder(sampling, self.prompt_tokens) if sampling.adjusts_logits else None
-        self.drafter = Drafter()
+        self.look_up: Drafter = LookUp()
+        self.remote_drafter: RemoteDrafter | None = None  # Set once the last stage has sent guesses for it.
 
         self.shared = SharedPrompt()
         self.cached_tokens: int | None = None  # How many prompt tokens came from the prefix cache.
         self.finish_reason: FinishReason | None = None
 
         self.scheduling = SchedulingState()  # The scheduler and its batcher own this.
+        self.draft = DraftState()  # The scheduler's speculation owns this.
         self.kv = KvState()  # The `kv` package owns this.
         self.blame = BlameState()  # `scheduling/blame.py` owns this.
 
@@ -112,8 +122,13 @@ class Request:
 
     @property
     def unscheduled_tokens(self) -> int:
-        """How many of its tokens have not yet been put into a step."""
+        """How many of its tokens have not yet been put into a step. Guesses in flight can make it negative."""
         return len(self.tokens) - self.scheduling.scheduled
+
+    @property
+    def token_limit(self) -> int:
+        """The most tokens that it can have, prompt and output together."""
+        return self.prompt_tokens + self.sampling.max_tokens
 
     @property
     def reusable_tokens(self) -> int:

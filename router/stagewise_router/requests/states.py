@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stagewise_router.requests.drafter import Guess
+
 ZERO_STATE = -1  # As the source of a copy, this page id stands for a recurrent state of all zeros.
 
 
@@ -13,13 +15,27 @@ class SchedulingState:
     """Where a request stands with the scheduler. The scheduler and its batcher own it."""
 
     arrival: int = 0  # Its place in the order of arrival.
-    scheduled: int = 0  # How many leading tokens are computed, or on their way round the ring.
+    scheduled: int = 0  # How many leading tokens are computed, or on their way round the ring. Guesses count too.
     in_flight: int = 0  # How many steps in the ring hold a chunk of it.
     decoding: bool = False  # Whether all of its prompt has been scheduled. Its first token may be yet to come.
     last_step: int = 0  # The number of the latest step that has come back with a chunk of it.
     failure: Exception | None = None  # What went wrong with it, if the scheduler has ended it for that.
     lacks_pages: bool = False  # Whether it must get more pages before its next step.
-    draft: "array[int]" = field(default_factory=lambda: array("i"))  # The guessed tokens in its step in flight.
+
+
+@dataclass(slots=True)
+class DraftState:
+    """A request's guesses in flight. In `scheduling/`, `speculation.py` adds them and `windows.py` settles them."""
+
+    guesses: list[Guess] = field(default_factory=list)  # Those of all its windows. They follow its last token.
+    masks: list[bytes] = field(default_factory=list)  # If it has a grammar, the mask after each guess.
+    # How many of its steps in flight are behind a miss, and so worthless. They are always its oldest.
+    stale_steps: int = 0
+    newest_step: int = 0  # The number of the latest step that was sent with a window of it.
+
+    # These two say what its drafts have lately gained. Older trips count less.
+    recent_tokens: float = 1.0
+    recent_cost: float = 1.0  # The time of the trips that gave those tokens, in trips without a draft.
 
 
 class Restore(NamedTuple):
@@ -27,6 +43,14 @@ class Restore(NamedTuple):
 
     position: int
     source: int
+
+
+class Backup(NamedTuple):
+    """A copy of a recurrent state as it was at `position`, to go back to if a draft from there is rejected."""
+
+    page: int
+    position: int
+    is_saved: bool  # If so, the next step from there copies it back. Otherwise that step makes the copy.
 
 
 @dataclass(slots=True)
@@ -39,9 +63,10 @@ class Holding:
     first: int = 0  # How many of the sequence's pages come before `pages[0]`.
     worth_keeping: Sequence[range] = ()  # The sequence's pages from which a later request is likely to resume.
 
-    # These two matter in recurrent groups.
+    # These three matter in recurrent groups.
     restore: Restore | None = None  # Set until its first step has come back.
     snapshots: dict[int, int] = field(default_factory=dict)  # The page set aside for each one to come, by position.
+    backup: Backup | None = None
 
     def restore_pages(self) -> list[int]:
         """List the cached snapshot that it holds until its first step has copied it, if there is one."""
@@ -50,7 +75,10 @@ class Holding:
         return [self.restore.source]
 
     def all_pages(self) -> list[int]:
-        return [*self.pages, *self.restore_pages(), *self.snapshots.values()]
+        pages = [*self.pages, *self.restore_pages(), *self.snapshots.values()]
+        if self.backup:
+            pages.append(self.backup.page)
+        return pages
 
 
 @dataclass(slots=True)

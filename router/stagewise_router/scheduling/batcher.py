@@ -12,10 +12,12 @@ import math
 from collections.abc import Sequence
 
 from stagewise_proto.arithmetic import ceil_div
+from stagewise_proto.limits import MAX_DRAFTING_REQUESTS
 from stagewise_router.kv.cache import Cache
 from stagewise_router.requests.request import Chunk, Request
 from stagewise_router.scheduling.cost_model import CostModel, Prices, Work
-from stagewise_router.scheduling.speculation import DraftPolicy, mean_context
+from stagewise_router.scheduling.draft_prices import mean_context
+from stagewise_router.scheduling.speculation import DraftPolicy
 from stagewise_router.scheduling.step import SchedulerLimits, Step
 
 # How many steps are in flight.
@@ -46,36 +48,39 @@ class Batcher:
         self.cost_model = CostModel(limits.lanes, limits.stages)
         self._limits = limits
         self._cache = cache
-        self._draft_policy = DraftPolicy(limits.draft_tokens, cache, self.cost_model)
+        self.draft_policy = DraftPolicy(limits, cache, self.cost_model)
 
     def has_room(self, in_flight: Sequence[Step], running: Sequence[Request], queued: int) -> bool:
         """Say whether the ring should get another step now."""
         most_steps = self._steps_to_fill_the_ring(queued)
-        if len(in_flight) == most_steps and self._wants_an_extra_step(running):
+        steps = len([step for step in in_flight if not step.is_ahead])  # Mere guesses must hold up no real token.
+        if steps == most_steps and self._wants_an_extra_step(running):
             most_steps += 1
-        return len(in_flight) < most_steps and self._free_tokens(in_flight) > 0
+        return steps < most_steps and self._free_tokens(in_flight) > 0
 
     def shape(
         self, requests: Sequence[Request], in_flight: Sequence[Step], queued: int
     ) -> tuple[list[Chunk], list[Chunk]]:
         """Return the next step's decodes and its prompt chunks, and count them as scheduled."""
+        free_tokens = self._free_tokens(in_flight)
+        if self._cache.has_recurrent_group:
+            _recompute_as_prompts_if_busy(requests, free_tokens, queued)
         decoding = [request for request in requests if request.scheduling.decoding]
         prefilling = [request for request in requests if not request.scheduling.decoding]
-        free_tokens = self._free_tokens(in_flight)
 
         # First one microbatch of decodes, unless all microbatches are in flight already.
         microbatches = min(int(self._depth(queued) + _ROUND_UP_WITHIN), self._steps_to_fill_the_ring(queued))
         microbatch_size = ceil_div(len(decoding), microbatches)
         microbatch = []
-        if len([step for step in in_flight if step.decodes]) < microbatches:
+        if len([step for step in in_flight if step.decodes and not step.is_ahead]) < microbatches:
             microbatch = _longest_waiting(decoding, min(microbatch_size, free_tokens))
-        free_tokens -= len(microbatch)
+        free_tokens -= _backlog(microbatch)
 
         # With no prompt to compute, the rest of the step may go to drafts.
         if not prefilling:
             if not queued:
-                self._draft_policy.add_drafts(microbatch, free_tokens)
-            return [_take(request, 1) for request in microbatch], []
+                self.draft_policy.add_drafts(microbatch, free_tokens)
+            return [_take(request, request.unscheduled_tokens) for request in microbatch], []
 
         # Otherwise it goes to prompts, within a limit on tokens and a limit on time.
         # Steps of equal size keep a loaded ring full. With a stream or none to a step, the prompts' speed matters more.
@@ -85,6 +90,23 @@ class Batcher:
             free_tokens = min(free_tokens, self._even_share(prefilling, queued) + unfilled_places)
         seconds = self._tolerable_delay(decoding, microbatch_size, len(prefilling) + queued)
         return [_take(request, 1) for request in microbatch], self._prompt_chunks(prefilling, free_tokens, seconds)
+
+    def window_ahead(self, running: Sequence[Request], in_flight: Sequence[Step]) -> Chunk | None:
+        """Return a window that continues a stream in flight, if the ring has nothing else to do, and schedule it."""
+        if len(running) > MAX_DRAFTING_REQUESTS:
+            return None
+        if not all(request.scheduling.decoding and request.unscheduled_tokens <= 0 for request in running):
+            return None
+        stale_steps = sum(request.draft.stale_steps for request in running)
+        if len(in_flight) - stale_steps >= self._steps_to_fill_the_ring(queued=0):
+            return None
+        for request in running:
+            if length := self.draft_policy.add_window_ahead(request, self._free_tokens(in_flight)):
+                state = request.scheduling
+                state.scheduled += length
+                state.in_flight += 1
+                return Chunk(request, state.scheduled - length, state.scheduled, samples=length)
+        return None
 
     def _depth(self, queued: int) -> float:
         depth = self.cost_model.depth
@@ -183,19 +205,29 @@ class Batcher:
 
 
 def _longest_waiting(decoding: Sequence[Request], count: int) -> list[Request]:
-    """Return up to `count` of the requests that are not in flight, those first whose last step came back earliest.
+    """Return up to `count` of the requests that wait for a step, those first whose last step came back earliest.
 
     In any other order, some request could be passed over at every step.
     """
-    idle = [request for request in decoding if not request.scheduling.in_flight]
+    idle = [request for request in decoding if request.scheduling.in_flight == request.draft.stale_steps]
     if len(idle) > count:
         idle.sort(key=lambda request: request.scheduling.last_step)
     return idle[:count]
 
 
-def _backlog(prefilling: Sequence[Request]) -> int:
-    """Count the prompt tokens that are still to be scheduled."""
-    return sum(request.unscheduled_tokens for request in prefilling)
+def _recompute_as_prompts_if_busy(requests: Sequence[Request], free_tokens: int, queued: int) -> None:
+    """Treat the tokens that a rewound state must compute again as a prompt, unless a step of decodes has room."""
+    is_quiet = not queued and all(request.scheduling.decoding for request in requests)
+    if is_quiet and sum(max(0, request.unscheduled_tokens) for request in requests) <= free_tokens:
+        return
+    for request in requests:
+        if request.unscheduled_tokens > 1:
+            request.scheduling.decoding = False
+
+
+def _backlog(requests: Sequence[Request]) -> int:
+    """Count the tokens of these requests that are still to be scheduled."""
+    return sum(request.unscheduled_tokens for request in requests)
 
 
 def _take(request: Request, count: int) -> Chunk:
@@ -207,6 +239,6 @@ def _take(request: Request, count: int) -> Chunk:
     state.decoding = state.scheduled == len(request.tokens)
     if not state.decoding:
         return Chunk(request, start, state.scheduled, samples=0)
-    # A token is sampled after the request's last, and after each token of the draft. The draft does not count as
-    # scheduled, since only the result will tell how much of it is kept.
-    return Chunk(request, start, state.scheduled + len(state.draft), samples=1 + len(state.draft))
+    guesses = len(request.draft.guesses)
+    state.scheduled += guesses
+    return Chunk(request, start, state.scheduled, samples=1 + guesses)  # After its last token, and after each guess.

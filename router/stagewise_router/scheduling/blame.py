@@ -20,9 +20,9 @@ def assign_blame(chunks: Iterable[Chunk], step_failed: bool) -> Request | None:
     If a step failed, the chunks are that step's. If a stage was lost, they are all that were in flight.
     """
     in_flight: dict[Request, range] = {}
-    for request, start, end, _ in chunks:  # A request's chunks follow each other, so together they make one range.
-        first = in_flight[request].start if request in in_flight else start
-        in_flight[request] = range(first, end)
+    for request, start, end, _ in chunks:  # A request's chunks follow or overlap each other, so they make one range.
+        others = in_flight.get(request, range(start, end))
+        in_flight[request] = range(min(start, others.start), max(end, others.stop))
     ran_alone = len(in_flight) == 1
     for request, positions in in_flight.items():
         state = request.blame

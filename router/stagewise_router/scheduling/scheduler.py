@@ -8,33 +8,21 @@ import heapq
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from stagewise_router.kv.cache import Cache, Match
-from stagewise_router.requests.request import Chunk, FinishReason, Request
-from stagewise_router.scheduling import blame
+from stagewise_router.requests.request import Chunk, Request
+from stagewise_router.scheduling import blame, windows
 from stagewise_router.scheduling.batcher import Batcher
 from stagewise_router.scheduling.cost_model import Work
 from stagewise_router.scheduling.shared_prefixes import SharedPrefixes
+from stagewise_router.scheduling.speculation import DraftPolicy
 from stagewise_router.scheduling.step import SchedulerLimits, Step
+from stagewise_router.scheduling.windows import NOT_FINITE, DraftCounts, LogitsNotFinite, NewToken
 
-NOT_FINITE = -1  # Among a step's sampled tokens, this stands for a row whose logits were NaN or infinite.
 _NO_EPOCH = 0  # The epoch while the ring is broken.
 _CANCELLED_ENTRIES_TOLERATED = 64  # So that a short queue is not rebuilt at every cancellation.
 # Looking up and sharing this many cached pages takes 10 to 20 ms, and every stream waits meanwhile.
 _PAGES_LOOKED_UP_PER_STEP = 1 << 15
-
-
-class LogitsNotFinite(Exception):
-    """No token can be sampled for a request, because the model's output has overflowed or is NaN."""
-
-
-class NewToken(NamedTuple):
-    """Says that a request has gained a token, or that it has failed if its `scheduling.failure` is set."""
-
-    row: int  # Its index among the tokens that its step sampled.
-    request: Request
-    finish_reason: FinishReason | None
 
 
 class Scheduler:
@@ -49,8 +37,8 @@ class Scheduler:
         self.running: list[Request] = []  # The requests that have been admitted, oldest first.
         self.in_flight: deque[Step] = deque()  # The steps in the ring, oldest first.
         self.preemptions = 0
-        self.drafted = 0  # How many draft tokens have been checked.
-        self.accepted = 0  # How many draft tokens were right.
+        self.draft_counts = DraftCounts()
+        self.newly_stale: list[int] = []  # The numbers of steps that need no computing. The driver empties it.
 
         self._limits = limits
         self._batcher = Batcher(limits, cache)
@@ -66,6 +54,11 @@ class Scheduler:
         """How many requests wait to be admitted."""
         return len(self._live) - len(self.running)
 
+    @property
+    def draft_policy(self) -> DraftPolicy:
+        """What decides on drafts in this epoch."""
+        return self._batcher.draft_policy
+
     def add(self, request: Request) -> None:
         """Put a new request at the end of the queue."""
         request.scheduling.arrival = self._next_arrival
@@ -78,6 +71,9 @@ class Scheduler:
         if request not in self._live:
             return
         self._live.remove(request)
+        if request.draft.guesses:
+            windows.drop_guesses(request)
+            self._note_stale_windows(request)
         if request.kv.holdings:
             self._stop_running(request)
         # While the ring is broken nothing leaves the queue, so cancelled entries would pile up.
@@ -86,25 +82,12 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Return the next step, if the ring has room for one and there is work. Call it until it returns None."""
-        if self.epoch == _NO_EPOCH or not self._batcher.has_room(self.in_flight, self.running, self._queued):
+        if self.epoch == _NO_EPOCH:
             return None
-        blocked = self._find_missing_pages()
-        if blocked is None:
-            self._admit()
-            runnable = self.running
-        else:
-            runnable = self.running[:blocked]
-        self._queued = self.waiting
-
-        decodes, prompts = self._batcher.shape(self._isolate_suspect(runnable), self.in_flight, self._queued)
-        chunks = decodes + prompts
-        if not chunks:
-            return None
-        if not prompts:  # Kernels want the sequences of one token before those with a draft.
-            chunks.sort(key=lambda chunk: chunk.samples)
-        step = Step(self.epoch, self._next_step, chunks, len(decodes), Work.of(chunks))
-        self._next_step += 1
-        self.in_flight.append(step)
+        step = self._next_microbatch() or self._next_window_ahead()
+        if step:
+            self._next_step += 1
+            self.in_flight.append(step)
         return step
 
     def expects(self, epoch: int, number: int) -> bool:
@@ -119,26 +102,36 @@ class Scheduler:
         for chunk in step.chunks:
             request = chunk.request
             request.scheduling.in_flight -= 1
-            request.scheduling.last_step = step.number
-            if request in self._live:
-                kept = _append_tokens(chunk, sampled, first_row)
+            if request.draft.stale_steps:
+                request.draft.stale_steps -= 1
+                self.draft_counts.stale_windows += 1
+            elif request in self._live:
+                request.scheduling.last_step = step.number
+                kept = windows.keep_tokens(chunk, sampled, first_row, self.draft_counts)
                 self._advance(chunk, len(kept))
                 new_tokens += kept
+            elif chunk.samples and sampled[first_row] == NOT_FINITE:
+                self._withdraw_pages(request)
             else:  # It was cancelled meanwhile, but others may still use the pages that it computed.
-                if chunk.samples and sampled[first_row] == NOT_FINITE:
-                    self._withdraw_pages(request)
-                else:
-                    self._record_computed(chunk, 0)
+                self._record_computed(chunk, chunk.end)
+            if request.kv.holdings and request not in self._live:
                 self._release_if_idle(request)
             first_row += chunk.samples
         return new_tokens
+
+    def receive_guesses(
+        self, stream: int, position: int, tokens: Sequence[int], probabilities: Sequence[float]
+    ) -> None:
+        """Take a chain of guesses from the last stage, unless its request has ended or moved on."""
+        for request in self.running:
+            if request.scheduling.arrival == stream and len(request.tokens) == position:
+                self.draft_policy.receive(request, tokens, probabilities)
 
     def retract(self, requests: Collection[Request]) -> Step | None:
         """Cancel some requests of the newest step, which has not been sent. Return what is left of it, if anything."""
         step = self.in_flight.pop()
         for request in requests:
             request.scheduling.in_flight -= 1
-            del request.scheduling.draft[:]
             self.cancel(request)
         decodes = [chunk for chunk in step.chunks[: step.decodes] if chunk.request not in requests]
         chunks = [chunk for chunk in step.chunks if chunk.request not in requests]
@@ -169,10 +162,12 @@ class Scheduler:
         """End the epoch: drop the steps in flight, and preempt every request."""
         dropped = self.in_flight
         self.in_flight = deque()
+        self.newly_stale.clear()
         self.epoch = _NO_EPOCH
         for request in dict.fromkeys(chunk.request for step in dropped for chunk in step.chunks):
             request.scheduling.in_flight = 0
-            del request.scheduling.draft[:]
+            request.draft.guesses.clear()
+            request.draft.stale_steps = 0
             if request not in self._live:
                 self.cache.release(request)
         for request in list(self.running):
@@ -188,6 +183,40 @@ class Scheduler:
         self._limits = limits
         self._batcher = Batcher(limits, cache)
         self._next_step = 0
+
+    def _next_microbatch(self) -> Step | None:
+        if not self._batcher.has_room(self.in_flight, self.running, self._queued):
+            return None
+        blocked = self._find_missing_pages()
+        if blocked is None:
+            self._admit()
+            runnable = self.running
+        else:
+            runnable = self.running[:blocked]
+        self._queued = self.waiting
+
+        decodes, prompts = self._batcher.shape(self._isolate_suspect(runnable), self.in_flight, self._queued)
+        if prompts:
+            return Step(self.epoch, self._next_step, decodes + prompts, len(decodes), Work.of(decodes + prompts))
+        decodes.sort(key=lambda chunk: chunk.end - chunk.start)  # Kernels want the sequences of one token first.
+        return self._step_of_decodes(decodes, is_ahead=False) if decodes else None
+
+    def _next_window_ahead(self) -> Step | None:
+        if self.waiting or any(each.blame.suspect_until or each.scheduling.lacks_pages for each in self.running):
+            return None
+        chunk = self._batcher.window_ahead(self.running, self.in_flight)
+        return self._step_of_decodes([chunk], is_ahead=True) if chunk else None
+
+    def _step_of_decodes(self, chunks: list[Chunk], is_ahead: bool) -> Step:
+        """Make a step of these chunks, with what it asks of the last stage's drafter, and count its windows."""
+        requests = [chunk.request for chunk in chunks]
+        asks = {} if self._queued else self.draft_policy.guess_requests(requests, len(self.running))
+        for request, _, _, samples in chunks:
+            if is_ahead and request in asks:
+                asks[request].continues_step = request.draft.newest_step
+            request.draft.newest_step = self._next_step
+            self.draft_counts.count_window(samples, is_ahead)
+        return Step(self.epoch, self._next_step, chunks, len(chunks), Work.of(chunks), asks, is_ahead)
 
     def _find_missing_pages(self) -> int | None:
         """Get pages for the running requests that lack some, oldest first, by preempting the newest.
@@ -244,7 +273,7 @@ class Scheduler:
         request = chunk.request
         failure = request.scheduling.failure
         if failure is None:
-            self._record_computed(chunk, kept_tokens)
+            self._record_computed(chunk, self._go_back_if_missed(chunk, kept_tokens))
         elif isinstance(failure, LogitsNotFinite):
             self._withdraw_pages(request)
         if failure or request.finish_reason:
@@ -257,17 +286,27 @@ class Scheduler:
         for allocator in self.cache.allocators:
             allocator.pool.withdraw(request.kv.hashes)
 
-    def _record_computed(self, chunk: Chunk, kept_tokens: int) -> None:
-        """Tell the cache how far a chunk that has come back took its request, which kept `kept_tokens` new tokens."""
-        request, computed = chunk.request, chunk.end
-        if draft := request.scheduling.draft:
-            accepted = max(0, kept_tokens - 1)  # The last token kept is the model's own, and is not yet in the cache.
-            # The slots of the rejected tokens lie past `computed`. So none is published, and all are written again.
-            computed -= len(draft) - accepted
-            request.scheduling.scheduled += accepted
-            self.drafted += len(draft)
-            self.accepted += accepted
-            del draft[:]
+    def _go_back_if_missed(self, chunk: Chunk, kept_tokens: int) -> int:
+        """Return how far a chunk has taken its request, and schedule from there again if one of its guesses missed.
+
+        The slots of rejected tokens lie past that position. So none is published, and all are written again.
+        """
+        request = chunk.request
+        rejected = chunk.samples - kept_tokens
+        if not rejected and not request.draft.stale_steps:
+            return chunk.end
+        self._note_stale_windows(request)
+        # A recurrent state has taken in the rejected tokens too, and can go back only to its backup.
+        request.scheduling.scheduled = chunk.start if self.cache.has_recurrent_group else chunk.end - rejected
+        return request.scheduling.scheduled
+
+    def _note_stale_windows(self, request: Request) -> None:
+        ahead = (step for step in self.in_flight if step.is_ahead)
+        self.newly_stale += [step.number for step in ahead if step.chunks[0].request is request]
+
+    def _record_computed(self, chunk: Chunk, computed: int) -> None:
+        """Tell the cache that a chunk has come back, and that its request's first `computed` tokens are in."""
+        request = chunk.request
         blame.record_progress(request, computed)
         self.cache.advance(request, computed)
         if self._shared_prefixes.leaders:
@@ -300,23 +339,3 @@ class Scheduler:
     def _wake_followers(self, leader: Request, hashes: Sequence[bytes]) -> None:
         for follower in self._shared_prefixes.stop_leading(leader, hashes):
             heapq.heappush(self._queue, follower)
-
-
-def _append_tokens(chunk: Chunk, sampled: Sequence[int], first_row: int) -> list[NewToken]:
-    """Give a request the tokens sampled for its chunk, up to and including the first that its draft did not foresee."""
-    request = chunk.request
-    draft = request.scheduling.draft
-    kept = []
-    for index in range(chunk.samples):
-        token = sampled[first_row + index]
-        try:
-            if token == NOT_FINITE:
-                raise LogitsNotFinite
-            request.append(token)
-        except Exception as error:  # Its grammar may fail in any way, and that must end no other request.
-            request.scheduling.failure = error
-        kept.append(NewToken(first_row + index, request, request.finish_reason))
-        was_foreseen = index < len(draft) and token == draft[index]
-        if request.scheduling.failure or request.finish_reason or not was_foreseen:
-            break
-    return kept

@@ -37,6 +37,7 @@ def from_status(status: Mapping[str, Any]) -> Iterator[Metric]:
     drafts = status.get("speculation", {})
     yield of_the_model("spec_decode_num_draft_tokens_total", "Tokens drafted.", drafts.get("drafted", 0))
     yield of_the_model("spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", drafts.get("accepted", 0))
+    yield of_the_model("spec_decode_num_drafts_total", "Windows of guesses sent.", drafts.get("windows", 0))
 
     groups = status.get("cache_groups", [])
     usage = max((group["held"] / group["pages"] for group in groups), default=0)

@@ -51,6 +51,7 @@ class _StepTraffic(NamedTuple):
     returned: float
     prompt_tokens: int
     output_tokens: int
+    waiting_streams: int
 
 
 class Metrics(Collector):
@@ -73,6 +74,7 @@ class Metrics(Collector):
         self.outcomes = collections.Counter(dict.fromkeys(_OUTCOMES, 0))
 
         self._steps = 0
+        self._stream_trips = 0
         self._stages = defaultdict[tuple[int, str], _StageSeconds](_StageSeconds)  # By rank and address.
         self._links = defaultdict[tuple[str, str], _LinkTotals](_LinkTotals)  # By source and target.
         self._recent_traffic = deque[_StepTraffic]()
@@ -85,9 +87,10 @@ class Metrics(Collector):
         self._cache_queries.inc(prompt_tokens)
         self._cache_hits.inc(cached_tokens)
 
-    def record_trip(self, trip: Trip, addresses: Sequence[str], generated: int) -> None:
-        """Count a step that has come back from the stages at these addresses, and its `generated` new tokens."""
+    def record_trip(self, trip: Trip, addresses: Sequence[str], generated: int, waiting_streams: int) -> None:
+        """Count a step that has come back from these stages, its new tokens, and the streams that waited for it."""
         self._steps += 1
+        self._stream_trips += waiting_streams
         self._generation_tokens.inc(generated)
         for rank, visit in enumerate(trip.visits):
             seconds = self._stages[rank, addresses[rank]]
@@ -99,7 +102,8 @@ class Metrics(Collector):
             totals = self._links[link]
             totals.seconds += crossing.seconds
             totals.sent_bytes += crossing.sent_bytes
-        self._recent_traffic.append(_StepTraffic(trip.returned, trip.departure.prompt_tokens, generated))
+        traffic = _StepTraffic(trip.returned, trip.departure.prompt_tokens, generated, waiting_streams)
+        self._recent_traffic.append(traffic)
         while self._recent_traffic[0].returned < trip.returned - WINDOW_SECONDS:
             self._recent_traffic.popleft()
 
@@ -107,10 +111,13 @@ class Metrics(Collector):
         """Describe the throughput and latencies of the last `window_seconds` as JSON, for /status."""
         now = time.perf_counter()
         steps = [step for step in self._recent_traffic if step.returned > now - WINDOW_SECONDS]
+        output_tokens = sum(step.output_tokens for step in steps)
+        stream_trips = sum(step.waiting_streams for step in steps)
         return {
             "window_seconds": WINDOW_SECONDS,
             "prompt_tokens_per_second": sum(step.prompt_tokens for step in steps) / WINDOW_SECONDS,
-            "output_tokens_per_second": sum(step.output_tokens for step in steps) / WINDOW_SECONDS,
+            "output_tokens_per_second": output_tokens / WINDOW_SECONDS,
+            "tokens_per_trip": output_tokens / stream_trips if stream_trips else None,
             "first_token_seconds": self.first_token.recent.summary(now),
             "token_gap_seconds": self.token_gap.recent.summary(now),
         }
@@ -124,6 +131,8 @@ class Metrics(Collector):
         yield family("vllm:request_success_total", "Requests that finished.", labels, finished)
         yield family("stagewise_requests_total", "Requests ended or refused.", ["outcome"], self.outcomes.items())
         yield family("stagewise_steps_total", "Steps that came back.", [], [(self._steps,)])
+        meaning = "Trips round the ring that a stream waited for."
+        yield family("stagewise_stream_trips_total", meaning, [], [(self._stream_trips,)])
 
         phases = [
             (rank, address, phase, seconds)

@@ -34,8 +34,8 @@ class Timeline:
         self.trips = deque[Trip](maxlen=_KEPT_TRIPS)
         self._link_delays: dict[int, float] = {}
 
-    def unqueued_times(self, lanes: int) -> StepTimes:
-        """Return the times of the newest trip, less its waits behind other steps. Call it once for each trip.
+    def unqueued_times(self, lanes: int, drafter_seconds: float = 0.0) -> StepTimes:
+        """Return the times of the newest trip, less its waits and its drafting. Call it at most once for each trip.
 
         A step's time on a link has two parts. During the link's *delay*, other steps can be on the link too, so that
         is never a bottleneck. During the *transfer* of its bytes, it has the link to itself.
@@ -44,6 +44,7 @@ class Timeline:
         previous = self.trips[-2] if len(self.trips) > 1 else trip
 
         computing = [visit.computed - visit.started for visit in trip.visits]
+        computing[-1] -= drafter_seconds
         total = sum(computing)
         bottleneck = max(*computing, total / lanes)  # Stages that share a lane must take turns.
 

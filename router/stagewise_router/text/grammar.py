@@ -5,23 +5,28 @@ import re
 from collections.abc import Collection
 
 import llguidance
+import numpy as np
 
+from stagewise_router.requests.drafter import Guess
 from stagewise_router.text.grammar_error import GrammarError
 from stagewise_router.text.grammar_trial import MAX_COMPILE_SECONDS, TrialCompiler
 from stagewise_router.text.lark_builder import LarkBuilder
 from stagewise_router.text.tokenizer import Tokenizer
 
 _MAX_ERROR_CHARACTERS = 300  # llguidance's errors can quote the grammar at any length.
+_MOST_FORCED_TOKENS = 16  # Forced text allows one token for each of its prefixes. Checking more would seldom pay.
+_CHANCE_OF_THE_LONGEST = 0.85  # That the model spells forced text with the longest token, rather than a shorter one.
 
 
 class GrammarMatcher:
     """Follows one reply through its grammar. `mask` has a bit set for each token that may come next.
 
-    It sees only committed tokens, so preemption and recovery cannot put it out of step with the reply.
+    It sees only committed tokens, and guesses go to a copy. So preemption and recovery cannot put it out of step.
     """
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: llguidance.LLTokenizer) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
         self.mask = matcher.compute_bitmask()
 
     @property
@@ -37,6 +42,17 @@ class GrammarMatcher:
         """Advance past a sampled token, and compute the mask for the next one."""
         self._matcher.consume_token(token)
         self.mask = self._matcher.compute_bitmask()
+
+    def forced(self) -> Guess | None:
+        """Return the longest token that may come next, if all others that may are prefixes of it."""
+        if not 0 < int.from_bytes(self.mask).bit_count() <= _MOST_FORCED_TOKENS:
+            return None
+        allowed = np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
+        texts = {token: self._vocabulary.decode_bytes([token]) for token in allowed}
+        longest = max(texts, key=lambda token: len(texts[token]))
+        if not all(map(texts[longest].startswith, texts.values())):
+            return None
+        return Guess(longest, 1.0 if len(texts) == 1 else _CHANCE_OF_THE_LONGEST)
 
     def copy(self) -> "GrammarMatcher":
         """Return an independent matcher in the same state, without compiling the grammar again."""
@@ -73,7 +89,8 @@ class GrammarCompiler:
                 f"The output format nests too deeply, or takes over {MAX_COMPILE_SECONDS} s to compile. Simplify it."
             )
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = GrammarMatcher(llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits))
+        compiled = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        matcher = GrammarMatcher(compiled, self._vocabulary)
         if matcher.error:
             raise GrammarError(f"The output format cannot be enforced: {matcher.error}. Correct or simplify it.")
         return matcher

@@ -36,6 +36,11 @@ class Tokenizer:
         bos_id = self.added.get(self.named_tokens.get("bos_token", ""))
         self._added_bos_id = bos_id if self._backend.encode("").ids[:1] == [bos_id] else None
 
+    def ordinary_tokens(self) -> dict[str, int]:
+        """Return the id of every token that is not an added one."""
+        vocabulary: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
+        return {piece: i for piece, i in vocabulary.items() if i not in self._added_ids}
+
     def as_json(self) -> str:
         """Return the tokenizer in the format of tokenizer.json."""
         text: str = self._backend.to_str()

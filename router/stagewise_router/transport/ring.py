@@ -65,6 +65,7 @@ class Ring:
         self._events: dict[StageHandle, _EventStream] = {}
         self._outbox: asyncio.Queue[pb.Step] = asyncio.Queue()
         self._departures = deque[Departure]()  # One for each step in flight.
+        self._cancel_calls: set[Any] = set()
 
     @property
     def oldest_step_sent_at(self) -> float | None:
@@ -104,15 +105,25 @@ class Ring:
         self._departures.append(Departure(time.perf_counter(), step.ByteSize(), tokens, prompt_tokens))
         self._outbox.put_nowait(step)
 
+    def cancel(self, numbers: Sequence[int]) -> None:
+        """Tell every stage to skip these steps. The calls overtake the steps, and it does not matter if they fail."""
+        if not all(stage.has(Feature.DRAFTING) for stage in self._stages):
+            return
+        request = pb.CancelRequest(epoch=self.epoch, numbers=numbers)
+        for stage in self._stages:
+            call = stage.stub.Cancel(request, timeout=self._timeout)
+            self._cancel_calls.add(call)  # gRPC abandons a call that nobody holds.
+            call.add_done_callback(self._cancel_calls.discard)
+
     def record_trip(self, result: pb.Result, returned: float) -> Trip:
         """Add a step's trip to the timeline, and return it. Call this for every result, in order."""
         trip = trace(result, self._departures.popleft(), (stage.clock for stage in self._stages), returned)
         self.timeline.trips.append(trip)
         return trip
 
-    async def run(self, on_result: Callable[[pb.Result], None]) -> StageFault:
+    async def run(self, on_event: Callable[[pb.Event], None]) -> StageFault:
         """Carry steps and results until something breaks, and return the fault that is most likely the cause."""
-        readers = [asyncio.create_task(self._read_events(rank, on_result)) for rank in range(len(self._stages))]
+        readers = [asyncio.create_task(self._read_events(rank, on_event)) for rank in range(len(self._stages))]
         other_jobs = *map(_wait_for_loss, self._stages), self._write_steps(), self._wait_for_a_dropped_step()
         tasks = readers + [asyncio.create_task(job) for job in other_jobs]
         try:
@@ -158,15 +169,16 @@ class Ring:
             writing.cancel()
             call.cancel()
 
-    async def _read_events(self, rank: int, on_result: Callable[[pb.Result], None]) -> StageFault:
+    async def _read_events(self, rank: int, on_event: Callable[[pb.Event], None]) -> StageFault:
         """Listen to one stage. Only the last sends results, but any may report a failure."""
         stage = self._stages[rank]
         try:
             while event := await self._events[stage].read():
                 if event.HasField("failure"):
                     return StageFault(stage, f"{stage} failed a step: {event.failure.cause}", event.failure.number)
-                self.results += 1
-                on_result(event.result)
+                if event.HasField("result"):
+                    self.results += 1
+                on_event(event)
         except LinkFault as fault:
             return fault
         except grpc.aio.AioRpcError as error:

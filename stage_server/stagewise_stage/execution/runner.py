@@ -15,6 +15,7 @@ from stagewise_kernels import selection
 from stagewise_kernels.tuning.cases import Workload
 from stagewise_kernels.tuning.tuner import GpuCrashError
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.group_kinds import full_group_index
 from stagewise_proto.limits import MIN_PAGE_SIZE, working_bytes
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.checkpoint import shards
@@ -47,6 +48,7 @@ class _StepOptions(NamedTuple):
     limits: pb.StepLimits
     enforce_eager: bool
     int8_activations: bool
+    drafter: pb.ModelSpec | None  # Another runner holds it, but the cache must make room.
 
 
 def _identity(request: pb.LoadRequest) -> tuple[object, ...]:
@@ -97,7 +99,9 @@ class Runner:
     _limits: pb.StepLimits
     _wants_graphs: bool
     _encoding: Encoding
-    _executor: StepExecutor
+    _has_drafter: bool
+    _groups: LayerGroups
+    executor: StepExecutor
 
     def __init__(
         self,
@@ -111,12 +115,14 @@ class Runner:
         self._collectives = collectives or Collectives()
         loader = Loader(request.model, device, request.expert_parallel)
         self.device = device
+        is_beside_a_target = request.model.role != pb.ModelSpec.ROLE_TARGET and device.type == "cuda"
+        self._target_bytes = torch.cuda.memory_reserved(device) if is_beside_a_target else 0
         self._identity = _identity(request)
         self._config = loader.config
         self._layers = loader.layers(request.layers)
         own_shapes = loader.shapes_on(self._collectives.rank)
         self._shapes = {layer: own_shapes[layer] for layer in self._layers}
-        self._groups = LayerGroups(loader.layer_shapes)
+        self._all_shapes = loader.layer_shapes
         self.is_last = self._layers.stop == self._config.num_hidden_layers
 
         workload = _workload_to_check(request, device)
@@ -167,7 +173,8 @@ class Runner:
 
     def prepare(self, request: pb.LoadRequest) -> pb.LoadReply:
         """Take on the parts of a Load that need no new weights. If they have changed, the cache is dropped."""
-        options = _StepOptions(request.limits, request.enforce_eager, request.int8_activations)
+        drafter = request.drafter if request.HasField("drafter") else None
+        options = _StepOptions(request.limits, request.enforce_eager, request.int8_activations, drafter)
         if options != self._options:
             _check_limits(options.limits)
             # Such a model may look its positions up in a table, whose kernel takes them on trust.
@@ -177,6 +184,8 @@ class Runner:
                 )
             self._options = None
             self._limits = options.limits
+            self._has_drafter = drafter is not None
+            self._groups = LayerGroups(self._all_shapes, self._has_drafter)
             # The library's code may wait for the device, or branch on a value, which a graph would not repeat.
             self._wants_graphs = not options.enforce_eager and not self.loaded.generic_path
             self._encoding = Int8Encoding() if options.int8_activations else Encoding(self._ops.dtype)
@@ -192,13 +201,22 @@ class Runner:
         while both the tensors and the router do.
         """
         last = self._allocation
-        if last is None or last.page_size != request.page_size or last.pages != request.pages:
+        if not self.has_cache_for(request):
             with _exiting_after_a_crash(self.device):
                 self._make_cache(request.page_size, list(request.pages))
         if not request.router_id or request != last:
             self._fingerprint = hashlib.sha256(repr(self._identity).encode() + secrets.token_bytes(16)).digest()
         self._allocation = request
         return pb.AllocateReply(fingerprint=self._fingerprint, loaded=self.loaded)
+
+    def has_cache_for(self, request: pb.AllocateRequest) -> bool:
+        """Say whether a cache of this size exists already."""
+        last = self._allocation
+        return last is not None and last.page_size == request.page_size and last.pages == request.pages
+
+    def free_cache(self) -> None:
+        """Give up the cache and the graphs, until the next `allocate`."""
+        self._start_over(self.executor.rules.page_size)
 
     def check_cache_user(self, router_id: str) -> None:
         """Raise unless the cache was allocated by this router."""
@@ -207,16 +225,16 @@ class Runner:
 
     def check(self, step: pb.Step) -> checked_step.CheckedStep:
         """Return a step from the wire as arrays, or raise if it is malformed."""
-        return checked_step.check(step, self._executor.rules)
+        return checked_step.check(step, self.executor.rules)
 
     def receive_buffer(self, step: checked_step.CheckedStep) -> Tensor:
         """Make room for the bytes of the step's incoming activations, end to end."""
-        return self._executor.receive_buffer(step)
+        return self.executor.receive_buffer(step)
 
     def declare_outputs(self, step: pb.Step) -> None:
         """List this stage's outputs in place of the step's inputs, for the next stage."""
         del step.activations[:]
-        for name, width in self._executor.rules.outputs.items():
+        for name, width in self.executor.rules.outputs.items():
             step.activations.add(name=name, dtype=self._encoding.name, shape=[entry_count(step.token_ids), width])
 
     def run(self, step: checked_step.CheckedStep, received: Tensor) -> PendingOutput:
@@ -226,18 +244,18 @@ class Runner:
         """
         step_bytes = len(step.token_ids) * self._config.hidden_size * self._ops.activation_dtype.itemsize
         self._collectives.count_step(_SUMS_PER_LAYER * len(self._layers), step_bytes)
-        return self._executor.run(step, received)
+        return self.executor.run(step, received)
 
     def run_dummy_step(self, lengths: list[int]) -> None:
         """Run a made-up step with sequences of these lengths. It touches no request's pages."""
-        step = dummy_steps.dummy_step(self._executor.rules, lengths)
+        step = dummy_steps.dummy_step(self.executor.rules, lengths)
         wait = self.run(step, self.receive_buffer(step).zero_())
         wait()
 
     def _measure_working_bytes(self) -> None:
         self._start_over(max(MIN_PAGE_SIZE, self._backends.page_multiple))
         if self.device.type == "cuda":
-            needed = self._begin_warm_up().measure_working_bytes(self._weight_bytes)
+            needed = self._begin_warm_up().measure_working_bytes(self._weight_bytes + self._target_bytes)
         else:
             needed = working_bytes(accelerator=False)
         self._update_reply(needed)
@@ -261,9 +279,9 @@ class Runner:
         self._update_reply(self.loaded.working_bytes)
 
     def _begin_warm_up(self) -> WarmUp:
-        warm_up = WarmUp(self._executor, self._report)
+        warm_up = WarmUp(self.executor, self._report)
         warm_up.set_up(self._wants_graphs)
-        self._made_graphs = self._executor.graphs is not None
+        self._made_graphs = self.executor.graphs is not None
         return warm_up
 
     def _start_over(self, page_size: int) -> None:
@@ -283,20 +301,23 @@ class Runner:
         self._allocation = None  # Until the new tensors are warmed up.
         cache = CacheTensors(self._shapes, groups, page_size, pools, self.device)
         self.pools = cache.pools
+        own_groups = set(groups.used_by(layers))
+        if self._has_drafter and self.is_last:  # The drafter reads that group's page table.
+            own_groups.add(full_group_index(groups.groups))
         rules = checked_step.StepRules(
             limits=self._limits,
             vocab_size=self._config.vocab_size,
             page_size=page_size,
             groups=groups.groups,
             pools=pools,
-            own_groups=groups.used_by(layers),
+            own_groups=sorted(own_groups),
             dtype=self._encoding.name,
             activations=self._config.activations(layers.start),
             outputs={} if self.is_last else self._config.activations(layers.stop),
             has_logits=self.is_last,
         )
         forward = ForwardPass(self._model, layers, self._backends, cache, groups)
-        self._executor = StepExecutor(forward, rules, self._ops, self._transfers, self._encoding, self._collectives)
+        self.executor = StepExecutor(forward, rules, self._ops, self._transfers, self._encoding, self._collectives)
 
     def _update_reply(self, working: int) -> None:
         """Bring `loaded` up to date. It is replaced rather than changed, since other threads read it."""
@@ -304,7 +325,7 @@ class Runner:
         loaded.CopyFrom(self.loaded)
         loaded.working_bytes = working
         loaded.backends.update(self._backends.names)
-        loaded.graphs = self._executor.graphs is not None
+        loaded.graphs = self.executor.graphs is not None
         if report := self._report:
             check = pb.KernelCheck(chosen=report.chosen, rejections=report.rejections, seconds=report.seconds)
             loaded.kernel_check.CopyFrom(check)

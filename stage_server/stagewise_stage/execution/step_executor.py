@@ -1,5 +1,7 @@
 """The one path that every step takes: from its bytes on the host, through the layers, to its outputs on the device."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,8 +19,17 @@ from stagewise_stage.step.checked_step import CheckedStep, StepRules
 from stagewise_stage.step.metadata import Metadata, StepSize
 
 
+class LastStep(NamedTuple):
+    """What the last stage has made of a step, still on the device."""
+
+    activations: Activations  # The last layer's, for every row.
+    token_ids: Tensor  # One for each sampled row.
+
+
 class StepExecutor:
     """Runs steps on one cache. A stage makes a new one whenever it makes a new cache."""
+
+    latest: LastStep  # On the last stage, each step sets it. A prediction layer goes on from there.
 
     def __init__(
         self,
@@ -50,6 +61,10 @@ class StepExecutor:
         """Run a step on activations of zero, and wait for it."""
         self.run(step, self.receive_buffer(step).zero_())()
 
+    def padded_size(self, step: CheckedStep) -> StepSize | None:
+        """Return the size of the graph that would run this step, or None if it runs eagerly."""
+        return self.graphs.size_for(step) if self.graphs else None
+
     def through_layers(
         self, step: CheckedStep, inputs: Activations, pad_to: StepSize | None, replay: bool = True
     ) -> tuple[Activations, Metadata, Tensor]:
@@ -75,12 +90,12 @@ class StepExecutor:
 
         Every rank arrives at the same output, and only rank 0 has a use for it.
         """
-        pad_to = self.graphs.size_for(step) if self.graphs else None
         inputs = self._unpack(received, len(step.token_ids))
-        outputs, metadata, buffer = self.through_layers(step, inputs, pad_to)
+        outputs, metadata, buffer = self.through_layers(step, inputs, self.padded_size(step))
         is_rank_0 = self.collectives.rank.index == 0
         if self.rules.has_logits:
             result = self._sample(outputs, metadata, buffer)  # All ranks take part, as each has a share of the head.
+            self.latest = LastStep(outputs, result.get("token_ids", buffer[:0]))
             return result if is_rank_0 else {}
         return {name: self._encoding.encode(outputs[name]) for name in self.rules.outputs} if is_rank_0 else {}
 
@@ -116,14 +131,14 @@ class StepExecutor:
         def logits_of(rows: Tensor) -> Tensor:
             return model.logits({name: tensor.index_select(0, rows) for name, tensor in activations.items()})
 
-        result = logits.score(logits_of, step.scoring, self._upload) if step.scoring else {}
+        result = logits.score(logits_of, step.scoring, self.upload) if step.scoring else {}
         if len(step.rows):
             step_logits = logits_of(metadata.section(buffer, "rows"))
             sampling = metadata.sampling(buffer)
-            result |= logits.sample(self.ops, step_logits, sampling, step.adjustments, step.top_logprobs, self._upload)
+            result |= logits.sample(self.ops, step_logits, sampling, step.adjustments, step.top_logprobs, self.upload)
         return result
 
-    def _upload(self, array: NDArray[np.generic]) -> Tensor:
+    def upload(self, array: NDArray[np.generic]) -> Tensor:
         """Copy an array to the device by way of pinned memory. From any other, the copy may wait for the device."""
         staged = self._transfers.host_buffer(array.shape, getattr(torch, array.dtype.name))
         staged.numpy()[...] = array

@@ -51,7 +51,7 @@ class LeadingRunner(Runner):
     def run_dummy_step(self, lengths: list[int]) -> None:
         # Each rank makes the step for itself, since its spare pages would not pass the check of a step from the wire.
         with self._busy(), self._group.on_all_ranks(MessageKind.DUMMY_STEP, json.dumps(lengths).encode()):
-            self._executor.run_dummy_step(dummy_steps.dummy_step(self._executor.rules, lengths))
+            self.executor.run_dummy_step(dummy_steps.dummy_step(self.executor.rules, lengths))
 
     def _add_other_ranks(self) -> None:
         """Wait for the other ranks, and make `loaded` say what they have loaded too."""

@@ -5,7 +5,7 @@ Under tensor parallelism, each of those two returns its rank's partial sum, and 
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -50,6 +50,16 @@ class QueryScaling(BaseModel):
     """The settings of Mistral's `llama_4_scaling`, which scales up the queries past the original context."""
 
     original_max_position_embeddings: PositiveInt
+
+
+class PredictionNames(NamedTuple):
+    """The modules of a layer for multi-token prediction, as a checkpoint names them."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    layer: str
+    final_norm: str
 
 
 class DecoderConfig(ModelConfig):
@@ -104,6 +114,10 @@ class DecoderConfig(ModelConfig):
         """Load a norm with this family's settings. By default it is as wide as the hidden state."""
         return Norm(weights, name, width or self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
+    def prediction_layer(self) -> "tuple[DecoderConfig, PredictionNames] | None":
+        """Describe the family's prediction layer, if it has one: as the config of a model of one such layer."""
+        return None
+
     @abstractmethod
     def rotary(self, device: torch.device) -> Rope:
         """Return the model's rotary position embedding."""
@@ -126,6 +140,17 @@ class Layer:
         self.feed_forward_norm = config.norm(weights, "post_attention_layernorm")
         self._feed_forward = config.feed_forward(index, weights)
         self._collectives = weights.collectives
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, rotation: Rotation, batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Run the layer on the hidden state x + residual, and return the next as two such terms.
+
+        Each sum is left to the norm that follows, which does it for free.
+        """
+        x, residual = self.mixer_norm.after_adding(x, residual)
+        x, residual = self.feed_forward_norm.after_adding(self.mixer(x, rotation, batch), residual)
+        return self.feed_forward(x), residual
 
     def mixer(self, x: Tensor, rotation: Rotation, batch: ForwardBatch) -> Tensor:
         """Return the mixer's output, summed over the ranks."""
@@ -154,14 +179,11 @@ class Decoder(Model):
         return self.vocabulary.embed(batch.token_ids) if self.is_first else activations["hidden"]
 
     def forward(self, batch: ForwardBatch, activations: Activations) -> Activations:
-        # The hidden state is x + residual. The sum is left to the next norm, which does it for free.
         x = self.hidden(batch, activations)
         residual = None
         rotation = self.rope(batch.positions)
         for layer in self.layers:
-            x, residual = layer.mixer_norm.after_adding(x, residual)
-            x, residual = layer.feed_forward_norm.after_adding(layer.mixer(x, rotation, batch), residual)
-            x = layer.feed_forward(x)
+            x, residual = layer(x, residual, rotation, batch)
         return {"hidden": x if residual is None else x.add_(residual)}
 
     def logits(self, activations: Activations) -> Tensor:

@@ -41,6 +41,9 @@ class KimiLinearConfig(DeepseekConfig):
     routed_expert_hidden_size: PositiveInt | None = None
     latent_moe_use_norm: bool = False
 
+    def prediction_layer(self) -> None:
+        return None  # Kimi publishes none, and that of GLM-5-Next has no reference to test against.
+
     def decay_rates(self, weights: Weights) -> Tensor:
         """Load the rate at which each head of a KDA layer forgets."""
         return weights.tensor("A_log", 1, 1, self.linear_attn_config.num_heads, 1, dtype=torch.float32).flatten().exp()

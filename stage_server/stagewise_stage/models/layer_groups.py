@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from stagewise_kernels.layout import RecurrentShape, SideShape
+from stagewise_proto.group_kinds import full_group_index
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.models.base import LayerShape
 
@@ -13,13 +14,16 @@ class LayerGroups:
     A layer's side caches may lie in other groups than its keys and values do.
     """
 
-    def __init__(self, shapes: Sequence[LayerShape]) -> None:
+    def __init__(self, shapes: Sequence[LayerShape], for_a_drafter: bool = False) -> None:
+        """Group these layers. With `for_a_drafter`, there is a full group even if no layer needs one."""
         self._shapes = shapes
         self.groups: list[pb.CacheGroup] = []  # In the order of their first layers.
         for shape in shapes:
             for group in map(_group_of, (shape, *shape.sides)):
                 if group not in self.groups:
                     self.groups.append(group)
+        if for_a_drafter and full_group_index(self.groups) == len(self.groups):
+            self.groups.append(pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL))
         self.of_layer = [self.groups.index(_group_of(shape)) for shape in shapes]
         self.of_side = {side: self.groups.index(_group_of(side)) for shape in shapes for side in shape.sides}
 

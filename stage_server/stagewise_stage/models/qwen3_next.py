@@ -12,7 +12,7 @@ from torch.nn import functional
 from stagewise_kernels.layout import RecurrentShape, Rotation
 from stagewise_stage.models.attention import GroupedAttention
 from stagewise_stage.models.base import ForwardBatch, LayerShape
-from stagewise_stage.models.decoder import FeedForward, Mixer, Norm
+from stagewise_stage.models.decoder import DecoderConfig, FeedForward, Mixer, Norm, PredictionNames
 from stagewise_stage.models.feed_forward import Mlp
 from stagewise_stage.models.qwen import Qwen3Config, Qwen3MoeConfig
 from stagewise_stage.parallel.partition import end_to_end
@@ -53,6 +53,12 @@ class QwenHybridConfig(Qwen3Config):
         if isinstance(shape := self.layer_shape(layer, weights.ops.dtype), RecurrentShape):
             return self.recurrence(shape, layer, weights.at("linear_attn"))
         return self.with_head_norms(GatedAttention(self, layer, weights.at("self_attn"), query_copies=2), weights)
+
+    def prediction_layer(self) -> tuple[DecoderConfig, PredictionNames] | None:
+        names = PredictionNames(
+            "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"
+        )
+        return self.model_copy(update={"num_hidden_layers": 1, "layer_types": ["full_attention"]}), names
 
     def recurrence(self, shape: RecurrentShape, layer: int, weights: Weights) -> Mixer:
         """Build a gated delta layer."""

@@ -79,6 +79,9 @@ class Qwen4ExpConfig(Qwen35MoeConfig, NgramConfig):
     def activations(self, layer: int) -> dict[str, int]:
         return {"hidden": self.hc_count * self.hidden_size} if layer else {}
 
+    def prediction_layer(self) -> None:
+        return None  # Its own works on several streams, which `PredictionModel` does not.
+
     def skips(self, name: str) -> bool:
         return super().skips(name) or name.endswith(_DERIVED_TENSORS)
 

@@ -1,12 +1,8 @@
 """Passes the steps of one epoch through a stage."""
 
-import logging
-import queue
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import grpc
 import torch
@@ -16,35 +12,10 @@ from stagewise_proto.checksums import DamagedMessage, LinkChecksums
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_stage.execution.runner import Runner
-from stagewise_stage.execution.transfers import PendingOutput
-from stagewise_stage.hardware.device import exit_if_broken
 from stagewise_stage.rpc import next_stage
 from stagewise_stage.rpc.ledger import Ledger
-from stagewise_stage.stall_detector import StallDetector
+from stagewise_stage.rpc.step_worker import FinishedStep, ReceivedStep, StepFailed, StepWorker
 from stagewise_stage.step.checked_step import CheckedStep
-
-_log = logging.getLogger(__name__)
-_MAX_CAUSE_LENGTH = 500  # Of a failure, as the router is told it. The stage's log has all of it.
-
-
-class _StepFailed(StagewiseError):
-    """An error that is due to one step. The router is told which, so that it can find the request to blame."""
-
-    def __init__(self, number: int, cause: str) -> None:
-        super().__init__(f"step {number} failed: {cause}")
-        self.failure = pb.Failure(number=number, cause=cause)
-
-
-@dataclass(frozen=True)
-class _StartedStep:
-    """A step that the device is working on, or has finished. Its times are those of `time.perf_counter`."""
-
-    step: pb.Step
-    wait_for_output: PendingOutput
-    received_bytes: int
-    received_at: float
-    started_at: float
 
 
 class Epoch:
@@ -53,47 +24,35 @@ class Epoch:
     Receiving, computing and sending each have a thread, so that they overlap.
     """
 
-    def __init__(
-        self,
-        request: pb.OpenRequest,
-        runner: Runner,
-        compute: Executor,
-        stall_detector: StallDetector,
-        ledger: Ledger,
-        credentials: Credentials,
-    ) -> None:
-        needs_next_stage = not runner.is_last
+    def __init__(self, request: pb.OpenRequest, worker: StepWorker, ledger: Ledger, credentials: Credentials) -> None:
+        needs_next_stage = not worker.runner.is_last
         if not request.epoch or bool(request.next_address) != needs_next_stage:
             raise StagewiseError("An epoch needs a number, and a next stage unless this one holds the last layer.")
         self.number = request.epoch
         self.next_address = request.next_address
         self.steps_received = 0
         self.steps_done = 0
-        self.ended = threading.Event()
+        self.ended = worker.ended
         self._request = request
-        self._runner = runner
-        self._compute = compute
-        self._stall_detector = stall_detector
+        self._worker = worker
+        self._runner = worker.runner
         self._ledger = ledger
         self._credentials = credentials
-        self._fault: Exception | None = None
         self._incoming = LinkChecksums(request.checksums_in)
         self._last_active = time.monotonic()  # When a frame last arrived, or a step was last finished.
         self._calls: list[grpc.ServicerContext] = []
         self._receiving = threading.Lock()
-        # The steps that are yet to be sent on, in order. None ends the queue. It needs no bound of its own, since the
-        # router bounds the steps in flight.
-        self._outbox: queue.SimpleQueue[Future[_StartedStep | None] | None] = queue.SimpleQueue()
 
     def end(self, fault: Exception | None = None) -> None:
         """End the epoch, with the fault that ended it if there was one.
 
         Any fault must end it, since later steps may read what the failed one never wrote.
         """
-        if not self.ended.is_set():
-            self._fault = fault
-            self.ended.set()
-            self._outbox.put(None)
+        self._worker.end(fault)
+
+    def cancel(self, numbers: Iterable[int]) -> None:
+        """Skip these steps, unless they have begun already."""
+        self._worker.cancel(numbers)
 
     def owns(self, first_frame: bytes) -> bool:
         """Say whether the link that begins with this frame is this epoch's, and not left over from another."""
@@ -121,7 +80,7 @@ class Epoch:
 
     def idle_seconds(self) -> float:
         """Return for how long no frame has arrived, and there has been no step to compute."""
-        if self._stall_detector.is_busy:
+        if self._worker.stall_detector.is_busy:
             return 0.0
         return time.monotonic() - self._last_active
 
@@ -147,17 +106,16 @@ class Epoch:
     def _events(self) -> Iterator[pb.Event]:
         if self._runner.is_last:
             yield pb.Event(ready=pb.Ready())
-            for step, tensors in self._finished():
-                fields = {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
-                yield pb.Event(result=pb.Result(epoch=step.epoch, number=step.number, timings=step.timings, **fields))
+            yield from map(_event_of, self._outputs())
         else:
             with next_stage.sending(self._request, self._credentials, self._frames(), self.end):
                 yield pb.Event(ready=pb.Ready())
                 self.ended.wait()
-        if isinstance(self._fault, _StepFailed):
-            yield pb.Event(failure=self._fault.failure)
-        if self._fault:
-            raise self._fault
+        fault = self._worker.fault
+        if isinstance(fault, StepFailed):
+            yield pb.Event(failure=fault.failure)
+        if fault:
+            raise fault
 
     def _read_frame(self, message: bytes) -> framing.Frame:
         self._last_active = time.monotonic()
@@ -173,59 +131,53 @@ class Epoch:
             checked, buffer = self._accept(first.step)
             framing.join(first, rest, buffer.numpy().data)
             self.steps_received += 1
-            self._outbox.put(self._compute.submit(self._run, first.step, checked, buffer, time.perf_counter()))
+            self._worker.add(ReceivedStep(first.step, checked, buffer, time.perf_counter()))
 
-    def _accept(self, step: pb.Step) -> tuple[CheckedStep, torch.Tensor]:
-        """Check a step, and make room for its activations."""
+    def _accept(self, step: pb.Step) -> tuple[CheckedStep | None, torch.Tensor]:
+        """Check a step, and make room for its activations. One that is cancelled needs neither."""
+        if step.cancelled:
+            return None, torch.empty(0, dtype=torch.uint8)
         try:
             checked = self._runner.check(step)
             return checked, self._runner.receive_buffer(checked)
         except (StagewiseError, RuntimeError, MemoryError) as error:
-            raise _StepFailed(step.number, str(error)) from error
+            raise StepFailed(step.number, str(error)) from error
 
-    def _run(self, step: pb.Step, checked: CheckedStep, buffer: torch.Tensor, received: float) -> _StartedStep | None:
-        """Start a step, on the compute thread. Return None if the epoch has ended, or ends because this fails."""
-        if self.ended.is_set():
-            return None
-        started = time.perf_counter()
-        try:
-            with self._stall_detector.busy():
-                return _StartedStep(step, self._runner.run(checked, buffer), len(buffer), received, started)
-        except Exception as error:
-            self._fail(step, error)
-            return None
-
-    def _fail(self, step: pb.Step, error: Exception) -> None:
-        _log.error("Step %d failed", step.number, exc_info=error)
-        first_line = (str(error).strip() or repr(error)).splitlines()[0]
-        self.end(_StepFailed(step.number, first_line[:_MAX_CAUSE_LENGTH]))
-        exit_if_broken(self._runner.device)
-
-    def _finished(self) -> Iterator[tuple[pb.Step, dict[str, torch.Tensor]]]:
-        """Wait for each step in turn, add this stage's timing to it, and yield it with its output."""
-        while (queued := self._outbox.get()) and (work := queued.result()):
-            try:
-                with self._stall_detector.busy():
-                    output = work.wait_for_output()
-            except RuntimeError as error:  # A GPU reports a kernel's fault only when it is waited for.
-                self._fail(work.step, error)
-                return
-            work.step.timings.add(
-                wait_seconds=work.started_at - work.received_at,
-                compute_seconds=output.seconds,
-                send_seconds=max(0.0, time.perf_counter() - work.started_at - output.seconds),
-                received_at=work.received_at,
-                sent_bytes=sum(tensor.nbytes for tensor in output.tensors.values()),
-            )
-            self._ledger.record(work.step, work.received_bytes)
-            self.steps_done += 1
-            self._last_active = time.monotonic()
-            yield work.step, output.tensors
+    def _outputs(self) -> Iterator[FinishedStep | pb.LateGuesses]:
+        """Yield what the worker has finished, and count the steps."""
+        for output in self._worker.outputs():
+            if isinstance(output, FinishedStep):
+                self._ledger.record(output.message, output.received_bytes)
+                self.steps_done += 1
+                self._last_active = time.monotonic()
+            yield output
 
     def _frames(self) -> Iterator[bytes]:
         """Yield the finished steps as frames for the next stage."""
         outgoing = LinkChecksums(self._request.checksums_out)
-        for step, tensors in self._finished():
-            self._runner.declare_outputs(step)
-            activations = (tensor.numpy().reshape(-1).data for tensor in tensors.values())
+        for finished in self._outputs():
+            assert isinstance(finished, FinishedStep)  # Only the last stage has a drafter.
+            step = finished.message
+            if step.cancelled:
+                del step.activations[:]
+            else:
+                self._runner.declare_outputs(step)
+            activations = (tensor.numpy().reshape(-1).data for tensor in finished.tensors.values())
             yield from framing.split(step, activations, outgoing.seal)
+
+
+def _event_of(output: FinishedStep | pb.LateGuesses) -> pb.Event:
+    """Return the event in which the last stage reports a finished step, or late guesses."""
+    if isinstance(output, pb.LateGuesses):
+        return pb.Event(late_guesses=output)
+    step = output.message
+    fields = {name: tensor.numpy().tobytes() for name, tensor in output.tensors.items()}
+    result = pb.Result(
+        epoch=step.epoch,
+        number=step.number,
+        timings=step.timings,
+        cancelled=step.cancelled,
+        drafter=output.drafter,
+        **fields,
+    )
+    return pb.Event(result=result)

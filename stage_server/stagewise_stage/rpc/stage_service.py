@@ -27,6 +27,7 @@ from stagewise_proto.links import LinkError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageServicer, add_StageServicer_to_server
 from stagewise_stage.checkpoint import shards
+from stagewise_stage.drafting.drafter_slot import DrafterSlot
 from stagewise_stage.execution.runner import Runner
 from stagewise_stage.group.leading_runner import LeadingRunner
 from stagewise_stage.group.own_rank import OwnRank
@@ -42,6 +43,7 @@ from stagewise_stage.rpc.compute_thread import PATIENCE_SECONDS, ComputeThread, 
 from stagewise_stage.rpc.epoch import Epoch
 from stagewise_stage.rpc.lease import TAKEN, Lease
 from stagewise_stage.rpc.ledger import Ledger
+from stagewise_stage.rpc.step_worker import StepWorker
 from stagewise_stage.stall_detector import StallDetector
 
 _log = logging.getLogger(__name__)
@@ -112,6 +114,7 @@ class StageService(StageServicer):
         self._compute = ComputeThread(self._group, self._stall_detector)
         self._changing = threading.Lock()  # Held by a Load, an Allocate or the start of an Open.
         self._runner: Runner | None = None
+        self._drafter = DrafterSlot(self._device, settings.threads)
         self._epoch: Epoch | None = None
         self._speed = 0.0
 
@@ -140,7 +143,7 @@ class StageService(StageServicer):
             device=self._own.describe_device(has_model=runner is not None),
             advertised_address=str(self._settings.advertise or ""),
             pinned_layers=pb.LayerRange(start=pinned.start, end=pinned.stop) if pinned else None,
-            loaded=runner.loaded if runner else None,
+            loaded=self._drafter.describe(runner.loaded) if runner else None,
             epoch=epoch.number if epoch else 0,
             steps_done=epoch.steps_done if epoch else 0,
             pulse=self._pulse(),
@@ -241,7 +244,7 @@ class StageService(StageServicer):
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> pb.AllocateReply:
         """Create the cache, and warm up on it."""
         with _reported(context), self._between_epochs(request.router_id, context):
-            return self._compute.run(lambda: self._runner_of(request.load_id).allocate(request), context)
+            return self._compute.run(lambda: self._drafter.allocate(request, self._runner_of(request.load_id)), context)
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         """Open an epoch, and stream its events until it ends."""
@@ -249,9 +252,8 @@ class StageService(StageServicer):
             with self._between_epochs(request.router_id, context):
                 # On the compute thread, this comes after all steps of older epochs.
                 runner = self._compute.run(lambda: self._tested_runner(request), context)
-                epoch = self._epoch = Epoch(
-                    request, runner, self._compute, self._stall_detector, self._ledger, self._settings.credentials
-                )
+                worker = StepWorker(runner, self._drafter.new_service(), self._compute, self._stall_detector)
+                epoch = self._epoch = Epoch(request, worker, self._ledger, self._settings.credentials)
             try:
                 epoch.adopt(context)
                 if context.add_callback(epoch.close):  # False if the router has already gone.
@@ -271,6 +273,13 @@ class StageService(StageServicer):
             epoch.adopt(context)
             epoch.receive(itertools.chain([first], request_iterator))
             return pb.ForwardReply()
+
+    def Cancel(self, request: pb.CancelRequest, context: grpc.ServicerContext) -> pb.CancelReply:
+        """Skip these steps of the open epoch, unless they have begun already."""
+        epoch = self._open_epoch()
+        if epoch and epoch.number == request.epoch:
+            epoch.cancel(request.numbers)
+        return pb.CancelReply()
 
     def _exit_if_stuck(self, pulse: pb.Pulse, lease_seconds: float) -> None:
         """Give up on a step that is stuck. No thread can be stopped from outside, so only a new process helps."""
@@ -346,8 +355,10 @@ class StageService(StageServicer):
         request.attention_backend = self._settings.attention_backend or request.attention_backend
         request.kernel_check = self._settings.kernel_check or request.kernel_check
         request.expert_parallel = self._settings.expert_parallel
+        self._drafter.empty_unless_made_for(request)
         if not (self._runner and self._runner.holds(request)):
             self._runner = None
+            self._drafter.empty()
             self._own.progress = progress
             gc.collect()  # The old weights must be gone before the new ones come.
             torch.cuda.empty_cache()
@@ -360,4 +371,11 @@ class StageService(StageServicer):
                 self._own.progress = None
             layers = describe_layers(range(request.layers.start, request.layers.end), self._runner.loaded.model_layers)
             _log.info("Loaded layers %s of %s", layers, request.model.source.name)
-        return self._runner.prepare(request)
+        loaded = self._runner.prepare(request)
+        if request.HasField("drafter") and self._runner.is_last:
+            self._own.progress = progress
+            try:
+                self._drafter.load(request, progress)
+            finally:
+                self._own.progress = None
+        return self._drafter.describe(loaded)

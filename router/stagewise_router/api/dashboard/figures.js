@@ -21,14 +21,23 @@ const latency = (label, period, percentiles) => ({
   note: percentiles ? `median, p99 ${duration(percentiles.p99)}` : "none",
 });
 
+const tokensPerTrip = (period, value, drafter) => ({
+  label: "Tokens a trip",
+  period,
+  value: value ?? undefined,
+  text: value?.toFixed(2) ?? "–",
+  note: drafter ? `with a ${drafter}` : "with no draft model",
+});
+
 /** Returns each tile's figure, with the period that it covers. */
-function figuresOf({ traffic, requests: { running = 0, waiting = 0 } = {} }) {
+function figuresOf({ traffic, speculation, requests: { running = 0, waiting = 0 } = {} }) {
   const period = `last ${duration(traffic.window_seconds)}`;
   return [
     throughput("Output", period, traffic.output_tokens_per_second),
     throughput("Prompt", period, traffic.prompt_tokens_per_second),
     latency("First token", period, traffic.first_token_seconds),
     latency("Token gap", period, traffic.token_gap_seconds),
+    tokensPerTrip(period, traffic.tokens_per_trip, speculation?.drafter),
     { label: "Requests", period: "now", value: running, text: `${running}`, note: `running, ${waiting} waiting` },
   ];
 }
