@@ -1,5 +1,6 @@
 """The real scheduler, driven against stages and links that exist only as a cost model. Its figures are simulated."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from stagewise_router.kv.cache import Cache
 from stagewise_router.kv.hashes import PrefixHasher
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
+from stagewise_router.scheduling.cost_model import Work
 from stagewise_router.scheduling.scheduler import Scheduler
 from stagewise_router.scheduling.step import SchedulerLimits, Step
 from stagewise_router.telemetry.timeline import Timeline
@@ -19,8 +21,8 @@ from stagewise_router.telemetry.trips import Departure, Trip, Visit
 from workloads import Prompts, Timing
 
 PAGE = 16
-_HOP_SECONDS = 0.0002  # Python gRPC's, for each message.
-_ROUTER_STEP_SECONDS, _ROUTER_TOKEN_SECONDS = 0.0001, 0.00003
+HOP_SECONDS = 0.0002  # Python gRPC's, for each message.
+ROUTER_STEP_SECONDS, _ROUTER_TOKEN_SECONDS = 0.0001, 0.00003
 _JITTER = 0.03  # The standard deviation of a stage's time, as a share of it.
 
 
@@ -41,9 +43,8 @@ class Device:
     launch_seconds: float  # For each layer, when the step is not replayed from a graph. It overlaps the computing.
     step_tokens: int  # --max-num-batched-tokens
 
-    def seconds(self, model: Model, layers: int, step: Step, samples: int) -> float:
-        """A product takes the longer of reading its weights and its arithmetic. Attention is added to that."""
-        work = step.work
+    def seconds(self, model: Model, layers: int, work: Work, samples: int) -> float:
+        """Return a stage's time for a step: that of its products, and that of its attention."""
         layer = self._product(model.layer_parameters, model.weight_bits, work.tokens)
         layer += work.context * model.cache_bytes / self.bytes_per_second
         layer += (work.pairs + work.context) * 4 * model.hidden / self.flops
@@ -51,7 +52,11 @@ class Device:
         return self.step_seconds + layers * max(layer, work.ragged * self.launch_seconds) + head
 
     def _product(self, parameters: float, bits: float, rows: float) -> float:
-        return max(parameters * bits / 8 / self.bytes_per_second, 2 * parameters * rows / self.flops)
+        """Reading the weights and the arithmetic overlap only in part.
+
+        Where they take equally long, real products take about 1.4 times as long as either, as this formula has it.
+        """
+        return math.hypot(parameters * bits / 8 / self.bytes_per_second, 2 * parameters * rows / self.flops)
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Load:
     link_busy: float  # Of the busiest.
 
 
-class _Resource:
+class Resource:
     """Serves one step at a time, in order."""
 
     def __init__(self) -> None:
@@ -82,6 +87,11 @@ class _Resource:
         start = max(ready, self.free)
         self.free, self.used = start + seconds, self.used + seconds
         return start, self.free
+
+
+def message_bytes(step: Step) -> int:
+    """Return about the size of a step without its activations."""
+    return int(4 * (step.work.tokens + step.work.context / PAGE) + 40 * len(step.chunks))
 
 
 class Ring:
@@ -94,7 +104,7 @@ class Ring:
         limits = SchedulerLimits(len(split), len(split), device.step_tokens, sequences)
         groups, hasher = [pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL)], PrefixHasher([], PAGE)
         self._scheduler = Scheduler(limits, Cache(groups, [cache_tokens // PAGE], hasher, limits.tokens_in_flight))
-        self._stages, self._links = [_Resource() for _ in split], [_Resource() for _ in range(len(split) + 1)]
+        self._stages, self._links = [Resource() for _ in split], [Resource() for _ in range(len(split) + 1)]
         self._timeline, self._trips = Timeline(), deque[Trip]()
         self._now, self._random = 0.0, random.Random(0)
         self._trip_seconds: list[float] = []  # For each step so far, from its departure until its tokens were handled.
@@ -151,7 +161,7 @@ class Ring:
         self._feed()
         while self._trips:
             trip, step = self._trips.popleft(), scheduler.in_flight[0]
-            self._now = max(self._now, trip.returned) + _ROUTER_STEP_SECONDS
+            self._now = max(self._now, trip.returned) + ROUTER_STEP_SECONDS
             new_tokens = scheduler.complete([0] * sum(chunk.samples for chunk in step.chunks))
             self._feed()
             self._timeline.trips.append(trip)
@@ -166,13 +176,13 @@ class Ring:
 
     def _travel(self, step: Step) -> Trip:
         tokens, samples = int(step.work.tokens), sum(chunk.samples for chunk in step.chunks)
-        described = int(4 * (tokens + step.work.context / PAGE) + 40 * len(step.chunks))
+        described = message_bytes(step)
         activations = int(tokens * self._model.hidden * self._link.activation_bits / 8)
         visits, arrival = [], self._cross(0, self._now, described)
-        plain = {layers: self._device.seconds(self._model, layers, step, 0) for layers in set(self._split)}
+        plain = {layers: self._device.seconds(self._model, layers, step.work, 0) for layers in set(self._split)}
         for rank, (stage, layers) in enumerate(zip(self._stages, self._split, strict=True), 1):
             is_last = rank == len(self._stages)
-            seconds = self._device.seconds(self._model, layers, step, samples) if is_last else plain[layers]
+            seconds = self._device.seconds(self._model, layers, step.work, samples) if is_last else plain[layers]
             seconds *= self._random.gauss(1, _JITTER)
             (started, computed), size = stage.use(arrival, seconds), 8 * samples if is_last else described + activations
             visits.append(Visit(arrival, started, computed, computed, size))
@@ -180,4 +190,4 @@ class Ring:
         return Trip(step.number, Departure(self._now, described, tokens, step.prompt_tokens), visits, arrival)
 
     def _cross(self, link: int, ready: float, size: int) -> float:
-        return self._links[link].use(ready, size / self._link.bytes_per_second)[1] + _HOP_SECONDS + self._link.delay
+        return self._links[link].use(ready, size / self._link.bytes_per_second)[1] + HOP_SECONDS + self._link.delay

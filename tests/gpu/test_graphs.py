@@ -1,7 +1,6 @@
 """Steps that are padded and replayed, against eager ones. Without a GPU, the capture is a simulation."""
 
 import statistics
-from array import array
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 from stagewise_kernels.cuda import expansion
 from stagewise_kernels.cuda.triton_attention import TritonAttention
 from stagewise_kernels.tuning.tuned_ops import TunedOps
+from stagewise_router.requests.drafter import Guess
 from stagewise_stage.execution import dummy_steps
 from stagewise_stage.execution.graphs import StepGraphs
 from stagewise_stage.execution.runner import Runner
@@ -106,10 +106,8 @@ def test_padding_keeps_nothing_of_an_earlier_step(small, device, capturing, monk
 class Guesses:
     """Drafts the same three tokens every time."""
 
-    accuracy = 0.9
-
     def guess(self, tokens, count):
-        return array("i", [5, 6, 7][:count])
+        return [Guess(token, 0.9) for token in (5, 6, 7)][:count]
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"], ids=["one graph", "cut at attention"])

@@ -35,7 +35,11 @@ def test_every_adjustment_at_every_token(prompt_length, repeated_bits):
         expected[0, list(biases)] += torch.tensor(list(biases.values()))
         if generated < 5:
             expected[0, list(stops)] = -1e20
-        adjustment = builder.build(tokens, repeated_bits)
+        builder.build(tokens, [5, 9, 5], repeated_bits)  # Wrong guesses leave no trace.
+        (adjustment,) = builder.build(tokens, [], repeated_bits)
+        fresh = AdjustmentBuilder(sampling, prompt_length)
+        as_guesses = fresh.build(tokens[:prompt_length], tokens[prompt_length:], repeated_bits)[-1]
+        torch.testing.assert_close(adjust(scores, as_guesses), expected)
         torch.testing.assert_close(adjust(scores, adjustment), expected)
         used_bits |= bool(adjustment.repeated_bits)
         tokens.append(generator.choice([9, 20, vocab - 1, generator.randrange(vocab)]))
@@ -45,8 +49,8 @@ def test_every_adjustment_at_every_token(prompt_length, repeated_bits):
 def test_a_repetition_penalty_on_a_long_prompt_adds_only_a_bit_for_each_token_of_the_vocabulary():
     prompt = random.Random(0).choices(range(49_152), k=120_000)
     builder = AdjustmentBuilder(SamplingParams(9, repetition_penalty=1.1), len(prompt))
-    assert builder.build(prompt, repeated_bits=False).ByteSize() > 170_000
-    assert builder.build(prompt, repeated_bits=True).ByteSize() < 6200
+    assert builder.build(prompt, [], repeated_bits=False)[0].ByteSize() > 170_000
+    assert builder.build(prompt, [], repeated_bits=True)[0].ByteSize() < 6200
 
 
 @pytest.mark.parametrize(

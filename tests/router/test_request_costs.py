@@ -274,7 +274,7 @@ def test_the_choices_of_a_prompt_score_it_once(router):
         scheduler.add(choice.request)
     scored = 0
     while step := scheduler.schedule():
-        scored += len(wire.encode(step, scheduler.cache.allocators).sampling.scored_rows) // 4
+        scored += len(wire.encode(step, scheduler.cache).sampling.scored_rows) // 4
         scheduler.complete([7] * len(step.chunks))
     assert not scheduler.waiting
     assert scored == 99 + 49

@@ -12,7 +12,7 @@ from stagewise_router.engine import engine
 from stagewise_router.engine.streams import GenerationFailed
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
-from stagewise_router.scheduling.scheduler import NOT_FINITE
+from stagewise_router.scheduling.windows import NOT_FINITE
 from stagewise_router.settings import RouterSettings
 from support.schedulers import make_scheduler
 
@@ -118,7 +118,8 @@ async def serve(requests, nan_seed):
             assert step.number == number
             logprobs = [math.nan if seed == nan_seed else -1 for seed in array("Q", step.sampling.seeds)]
             ids = array("i", [7] * len(logprobs)).tobytes()
-            driver.on_result(pb.Result(epoch=1, number=number, token_ids=ids, logprobs=array("f", logprobs).tobytes()))
+            result = pb.Result(epoch=1, number=number, token_ids=ids, logprobs=array("f", logprobs).tobytes())
+            driver.on_event(pb.Event(result=result))
 
     async def read(request):
         tokens = []

@@ -10,6 +10,7 @@ from stagewise_router.kv.hashes import PrefixHasher
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.scheduling import batcher
+from stagewise_router.scheduling.scheduler import Scheduler
 from support.schedulers import make_scheduler
 from support.simulation import CHUNK, FULL, MIXES, PAGE, RECURRENT, WINDOW, Simulation
 
@@ -24,8 +25,22 @@ def test_simulation(mix):
     assert min(seen[kind] for kind in ("finished", "hits", "preempted", "cancelled in flight", "waits")) > 20, seen
     assert min(seen[kind] for kind in ("restarts", "partitions", "failed steps", "isolated", "late results")) > 5, seen
     assert min(seen[kind] for kind in ("four losses", "not finite", "retracted")) > 5, seen
-    drafts = seen["accepted"], seen["rejected"]
-    assert drafts == (0, 0) if RECURRENT in MIXES[mix] else min(drafts) > 20, seen
+    assert min(seen["accepted"], seen["rejected"]) > 20, seen
+    assert seen["late guesses"] > 20 or FULL not in MIXES[mix], seen
+    ahead = seen["windows_ahead"], seen["skipped"]
+    assert ahead == (0, 0) if RECURRENT in MIXES[mix] else min(ahead) > 5, seen
+
+
+def test_the_simulation_notices_a_rejected_token_that_is_published(monkeypatch):
+    record = Scheduler._record_computed
+
+    def as_if_all_were_right(self, chunk, computed):
+        record(self, chunk, min(chunk.end, len(chunk.request.tokens)))
+
+    monkeypatch.setattr(Scheduler, "_record_computed", as_if_all_were_right)
+    with pytest.raises(AssertionError, match="a rejected token was published"):
+        for seed in range(0, 60, len(MIXES)):
+            Simulation(seed).run(RUN)
 
 
 def test_the_simulation_notices_a_stream_that_starves(monkeypatch):

@@ -90,10 +90,10 @@ def generate(folder, cuts, prompts, max_tokens=4, drafter=None, **options):
         Request(prompt, SamplingParams(max_tokens + i % 3, top_logprobs=3)): [] for i, prompt in enumerate(prompts)
     }
     for request in tokens:
-        request.drafter = drafter or request.drafter
+        request.look_up = drafter or request.look_up
         scheduler.add(request)
     while step := scheduler.schedule():
-        sampled = wire.SampledTokens(_pass_through(runners, wire.encode(step, cache.allocators)))
+        sampled = wire.SampledTokens(_pass_through(runners, wire.encode(step, cache)))
         scheduler.observe(step, 1, 1)  # Every step takes as long, so any draft is worth sending.
         for new_token in scheduler.complete(sampled.token_ids):
             tokens[new_token.request].append(sampled.token(*new_token))

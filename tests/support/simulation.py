@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections import Counter, defaultdict, deque
+from dataclasses import asdict
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.engine import wire
@@ -12,8 +13,9 @@ from stagewise_router.kv.hashes import PrefixHasher
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.scheduling.cost_model import Prices
-from stagewise_router.scheduling.scheduler import NOT_FINITE, Scheduler
-from stagewise_router.scheduling.step import SchedulerLimits
+from stagewise_router.scheduling.scheduler import Scheduler
+from stagewise_router.scheduling.step import DrafterKind, SchedulerLimits
+from stagewise_router.scheduling.windows import NOT_FINITE
 
 PAGE, LONGEST, STOP = 4, 48, 2
 FULL, WINDOW, CHUNK, RECURRENT = (getattr(pb.CacheGroup, f"KIND_{x}") for x in ("FULL", "WINDOW", "CHUNK", "RECURRENT"))
@@ -43,7 +45,17 @@ class GroupModel:
         self.kind, self.span, self.pool = allocator.group.kind, allocator.group.span, allocator.pool
         self.contents = [[None] * PAGE for _ in range(self.pool.size)]
 
-    def run(self, table, spans):
+    def check_published(self, request, histories):
+        """Whatever another request could find under this one's hashes must hold its true tokens, and no guess."""
+        for index, page_hash in enumerate(request.kv.hashes):
+            if self.pool.has(page_hash):
+                (page,) = self.pool.find([page_hash])
+                expected = histories[index * PAGE + 1 : (index + 1) * PAGE + 1]
+                found = self.contents[page]
+                is_right = found[0] == expected[-1] if self.kind == RECURRENT else found == expected
+                assert is_right, "a rejected token was published"
+
+    def run(self, table, spans, checks_reads=True):
         copies, pages = array("i", table.copies), iter(array("i", table.pages))
         for source, target in zip(copies[::2], copies[1::2], strict=True):
             assert source < 0 or self.pool.references[source], "copied from an unheld state"
@@ -60,7 +72,7 @@ class GroupModel:
             for position in range(start, end):
                 self.write(own[position // PAGE - first // PAGE], position % PAGE, histories[position + 1])
             seen = [slot for page in own for slot in self.contents[page]][first % PAGE :][: end - first]
-            assert seen == histories[first + 1 : end + 1], "read a page that holds other tokens"
+            assert seen == histories[first + 1 : end + 1] or not checks_reads, "read a page that holds other tokens"
 
     def write(self, page, offset, content):
         assert self.pool.references[page] == 1, "wrote to a shared or unheld page"
@@ -79,6 +91,8 @@ class Simulation:
         self.poisons = {}  # The position that a request cannot get past, and whether that crashes a stage.
         self.prefixes = [[generator.randrange(2) for _ in range(24)] for _ in range(3)]
         self.ring = deque()  # Steps as they were sent: stages see no later change.
+        self.cancelled = set()  # The numbers of the steps that the stages were told to skip.
+        self.late_guesses = None  # What the last stage will send after its latest result.
         self.live = {}
         self.losses = defaultdict(list)  # For each request, its positions in flight at each loss of a stage.
         self.trips = 0  # A trip is over when every step that was in flight at its start has come back.
@@ -90,9 +104,10 @@ class Simulation:
         """Another split, with empty caches of other sizes."""
         generator = self.random
         stages, tokens = generator.randint(1, 4), generator.choice([2, 3, 8, 32])
-        self.limits = SchedulerLimits(
-            stages, generator.randint(1, stages), tokens, generator.randint(2, tokens), generator.choice([0, 2, 7])
-        )
+        lanes, sequences = generator.randint(1, stages), generator.randint(2, tokens)
+        has_full_group = any(group.kind == FULL for group in self.groups)
+        drafter = DrafterKind.DRAFT_MODEL if has_full_group and generator.random() < 0.6 else None
+        self.limits = SchedulerLimits(stages, lanes, tokens, sequences, generator.choice([0, 2, 7]), drafter)
         self.prices = Prices(1, *(generator.choice([0, 0.001, 0.3]) for _ in range(4)))
         self.delay = generator.choice([0, 0, generator.uniform(0, 10), 30])
         self.most_held = [self.least_pages(group) for group in self.groups]
@@ -135,15 +150,26 @@ class Simulation:
             self.trips += 1
             self.last_step_of_trip = None
         assert self.scheduler.expects(message.epoch, message.number)
-        for model, table in zip(self.models, message.tables, strict=True):
-            model.run(table, spans)
         step = self.scheduler.in_flight[0]
+        if message.number in self.cancelled and self.random.random() < 0.5:  # The word has reached the stages in time.
+            sampled = []
+            self.seen["skipped"] += 1
+        elif step.is_ahead and step.chunks[0].request.draft.stale_steps:
+            for model, table in zip(self.models, message.tables, strict=True):
+                model.run(table, spans, checks_reads=False)  # A window before it may have been skipped.
+        else:
+            for model, table in zip(self.models, message.tables, strict=True):
+                model.run(table, spans)
+            self.check_guess_requests(message)
         bottleneck = self.random.uniform(1, 2) * self.prices.seconds(step.work)
         self.scheduler.observe(step, bottleneck, bottleneck * self.limits.stages + self.delay)
         if sampled and self.random.random() < 0.003:
             sampled[self.random.randrange(len(sampled))] = NOT_FINITE
         new_tokens = self.scheduler.complete(sampled)
         assert all(each.request in self.live for each in new_tokens), "a request advanced after it ended"
+        for request in {each.request for each in new_tokens}:
+            for model in self.models:
+                model.check_published(request, self.live[request][1])
         for row, request, finish_reason in new_tokens:
             if sampled[row] == NOT_FINITE:
                 del self.live[request]
@@ -151,7 +177,32 @@ class Simulation:
             elif finish_reason:
                 assert list(request.tokens) == self.live.pop(request)[0]
                 self.seen.update(finished=1, hits=bool(request.cached_tokens))
+        self.late_guesses = None
+        for request, ask in step.guess_requests.items():
+            if request in self.live and any(each.request is request for each in new_tokens):
+                position, guesses = len(request.tokens), self.guesses(request, ask.after_result.length)
+                self.late_guesses = ask.stream, position, guesses, [0.9] * len(guesses)
+                early = guesses[: self.random.randint(0, ask.before_result.length)]
+                self.scheduler.receive_guesses(ask.stream, position, early, [0.9] * len(early))
         return None
+
+    def guesses(self, request, count):
+        """What a drafter on the last stage might send: the true tokens, with one in five flipped."""
+        true = self.live[request][0][len(request.tokens) :][:count]
+        return [token ^ 1 if token != STOP and self.random.random() < 0.2 else token for token in true]
+
+    def deliver_late_guesses(self):
+        self.scheduler.receive_guesses(*self.late_guesses)
+        self.late_guesses = None
+        self.seen["late guesses"] += 1
+
+    def check_guess_requests(self, message):
+        """The drafter may write every position before a request's `end`, so it must own the pages for them."""
+        for ask in message.guess_requests:
+            pool, pages = self.cache.allocators[self.cache.full_group].pool, array("i", ask.pages)
+            own_pages = array("i", message.tables[self.cache.full_group].counts)[ask.sequence]
+            assert (own_pages + len(pages)) * PAGE >= ask.end
+            assert all(pool.references[page] == 1 for page in pages), "the drafter got a shared or unheld page"
 
     def lose_stage(self):
         """A host fails, and sometimes again and again while its requests are being recomputed."""
@@ -180,9 +231,13 @@ class Simulation:
     def break_ring(self, failed_step, restarts):
         for message, spans, _ in list(self.ring)[: self.random.randint(0, len(self.ring))]:
             for model, table in zip(self.models, message.tables, strict=True):
-                model.run(table, spans)  # Some stages got further than the router knows.
+                model.run(
+                    table, spans, checks_reads=message.number not in self.cancelled
+                )  # Some stages got further than the router knows.
         self.late = [(message.epoch, message.number) for message, _, _ in self.ring] + self.late[:20]
         self.ring.clear()
+        self.cancelled.clear()
+        self.late_guesses = None
         self.last_step_of_trip = None
         self.blame(failed_step)
         self.scheduler.interrupt()
@@ -209,14 +264,16 @@ class Simulation:
                 self.seen["retracted"] += 1
                 if not (step := self.scheduler.retract([faulty])):
                     continue
-            message = wire.encode(step, self.cache.allocators)
+            message = wire.encode(step, self.cache)
             sent, spans, sampled = iter(array("i", message.token_ids)), [], []
             for request, start, end, samples in step.chunks:
                 tokens, histories = self.live[request]
-                own, known = [next(sent) for _ in range(start, end)], end - start - max(0, samples - 1)
-                assert own[:known] == tokens[start : start + known]
-                histories = histories[: start + 1]
-                for token in own:  # A wrong draft leaves wrong contents.
+                own, known = [next(sent) for _ in range(start, end)], min(end, len(request.tokens))
+                assert own[: max(0, known - start)] == tokens[start:known]
+                assert samples == end - start if step.is_ahead else samples in (0, 1 + end - known)
+                histories = histories[: min(start, known) + 1]
+                earlier_guesses = [guess.token for guess in request.draft.guesses][: max(0, start - known)]
+                for token in earlier_guesses + own:  # A wrong guess leaves wrong contents.
                     histories.append(hash((histories[-1], token)))
                 spans.append((start, end, histories))
                 sampled += map(next_token, histories[len(histories) - samples :])
@@ -225,6 +282,8 @@ class Simulation:
             assert len(step.chunks) <= self.limits.sequences
             assert all(chunk.start < chunk.end for chunk in step.chunks)
             self.ring.append((message, spans, sampled))
+        self.cancelled.update(self.scheduler.newly_stale)
+        self.scheduler.newly_stale.clear()
         assert sum(len(message.token_ids) // 4 for message, _, _ in self.ring) <= self.limits.tokens_in_flight
         assert self.ring or not self.live, "stalled with work to do"
 
@@ -239,7 +298,7 @@ class Simulation:
         if any(request.scheduling.lacks_pages or request.blame.suspect_until for request in running):
             self.waiting_since = {}
             return
-        waiting = [request for request in running if request.scheduling.decoding and not request.scheduling.in_flight]
+        waiting = [request for request in running if request.scheduling.decoding and request.unscheduled_tokens > 0]
         self.waiting_since = {request: self.waiting_since.get(request, self.trips) for request in waiting}
         assert all(self.trips - since < 2 for since in self.waiting_since.values()), "a stream is starving"
         self.seen["waits"] += len(waiting)
@@ -265,23 +324,19 @@ class Simulation:
     def run(self, events):
         for event in range(events):
             crowd = 12 if event % 1000 < 600 else 2  # Only a quiet ring drafts.
-            weights = (
-                2 * (len(self.live) < crowd),
-                0.4 * bool(self.live),
-                10 * bool(self.ring),
-                0.05,
-                bool(self.late) / 4,
-            )
-            self.apply(
-                self.random.choices(
-                    (self.arrive, self.cancel, self.finish_step, self.lose_stage, self.late_result), weights
-                )[0]
-            )
+            weights = {
+                self.arrive: 2 * (len(self.live) < crowd),
+                self.cancel: 0.4 * bool(self.live),
+                self.finish_step: 10 * bool(self.ring),
+                self.deliver_late_guesses: 10 * bool(self.late_guesses),
+                self.lose_stage: 0.05,
+                self.late_result: bool(self.late) / 4,
+            }
+            self.apply(self.random.choices(list(weights), weights.values())[0])
         for _ in range(5000):
             if self.ring:
                 self.apply(self.finish_step)
         assert not self.live
         assert all(allocator.pool.available == allocator.pool.size for allocator in self.cache.allocators)
-        drafted, accepted = self.scheduler.drafted, self.scheduler.accepted
-        counts = Counter(preempted=self.scheduler.preemptions, accepted=accepted, rejected=drafted - accepted)
-        return self.seen + counts + Counter(events=events)
+        counts = Counter(asdict(self.scheduler.draft_counts), preempted=self.scheduler.preemptions, events=events)
+        return self.seen + counts + Counter(rejected=counts["drafted"] - counts["accepted"])

@@ -1,7 +1,7 @@
 """Makes one chain of guesses for a request out of those of all its drafters, and its grammar."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
 
 from stagewise_router.requests.drafter import Guess
 from stagewise_router.requests.request import Request
@@ -12,6 +12,27 @@ class MergedGuess(NamedTuple):
 
     guess: Guess
     mask: bytes  # The tokens that the request's grammar allows after it. It is empty if there is no grammar.
+
+
+class Window(NamedTuple):
+    """The guesses that might go into one step."""
+
+    guesses: list[MergedGuess]
+    right_guesses: float  # How many are expected to be right.
+    chance: float  # That all are.
+
+    @classmethod
+    def of(cls, offers: Iterable[MergedGuess], least_chance: float) -> Self:
+        """Take guesses while the chance that all so far are right stays above `least_chance`."""
+        guesses = []
+        right_guesses, chance = 0.0, 1.0
+        for offer in offers:
+            if chance * offer.guess.chance <= least_chance:
+                break
+            guesses.append(offer)
+            chance *= offer.guess.chance
+            right_guesses += chance
+        return cls(guesses, right_guesses, chance)
 
 
 def merged_guesses(request: Request, count: int) -> Iterator[MergedGuess]:

@@ -4,10 +4,11 @@ One rule does most of it: a guess is sent if its chance, times the seconds that 
 that it adds to the step. Load makes a guess dearer, since every request of a step sends some, and so ends drafting.
 """
 
+import contextlib
 import math
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stagewise_proto.limits import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -16,16 +17,16 @@ from stagewise_router.requests.remote_drafter import Agreement, RemoteDrafter
 from stagewise_router.requests.request import Request
 from stagewise_router.scheduling.cost_model import CostModel
 from stagewise_router.scheduling.draft_prices import DraftPrices
-from stagewise_router.scheduling.guess_merging import MergedGuess, merged_guesses
+from stagewise_router.scheduling.guess_merging import MergedGuess, Window, merged_guesses
 from stagewise_router.scheduling.step import SchedulerLimits
 
-_LEAST_GAIN = 0.1  # Chances and prices are estimates, so a draft must promise to save this share of a token's time.
+_LEAST_GAIN = 0.05  # Chances and prices are estimates, so a draft must promise to save this share of a token's time.
 _TRIP_DECAY = 0.9  # Each trip multiplies the weight of a request's earlier ones by this.
 
 # Windows that are sent ahead.
 _LEAST_DEPTH_TO_SEND_AHEAD = 1.5  # In a shallower ring, a window would only queue behind the one before.
-_WORTH_WHEN_SENDING_AHEAD = 0.7  # A guess that is left out of a window can follow in the next, so it matters less.
-_HARM_OF_A_STALE_WINDOW = 0.25  # It holds up the window that corrects it, by about this share of a step.
+_WORTH_WHEN_SENDING_AHEAD = 0.55  # A guess that is left out of a window can follow in the next, so it matters less.
+_HARM_OF_A_WINDOW_AHEAD = 0.15  # It holds up the stream's other windows, by about this share of a step.
 
 # The drafter on the last stage.
 _TIMED_PASSES = 15  # Its time is the median of so many, since a pass that catches up with a prompt takes longer.
@@ -63,14 +64,15 @@ class DraftPolicy:
         share = min(spare_tokens, MAX_DRAFT_TOKENS) // len(requests)
         for request in filter(_can_draft, requests):
             worth = self._worth(request, prices)
-            window, right_guesses, all_right = self._window(request, share, prices.guess / worth)
-            seconds = prices.draft + len(window) * prices.guess
+            window = Window.of(self._offers(request, share), least_chance=prices.guess / worth)
+            right_guesses = window.right_guesses
+            seconds = prices.draft + len(window.guesses) * prices.guess
             if self._cache.has_recurrent_group:  # After a miss, the step's right tokens are computed once more.
-                seconds += (1 - all_right) * (request.unscheduled_tokens + right_guesses) * prices.guess
-            if right_guesses * worth - seconds < _LEAST_GAIN * worth or not self._send(request, window):
+                seconds += (1 - window.chance) * (request.unscheduled_tokens + right_guesses) * prices.guess
+            if right_guesses * worth - seconds <= _LEAST_GAIN * worth or not self._send(request, window.guesses):
                 right_guesses = seconds = 0
             elif request.remote_drafter:
-                seconds += len(window) * self._drafter_seconds()
+                seconds += len(window.guesses) * self._drafter_seconds()
             draft = request.draft
             draft.recent_tokens = _TRIP_DECAY * draft.recent_tokens + 1 + right_guesses
             draft.recent_cost = _TRIP_DECAY * draft.recent_cost + 1 + seconds / prices.trip
@@ -79,14 +81,17 @@ class DraftPolicy:
         """Give a request that is in flight more guesses, for a step of their own. Return how many, or 0."""
         if not self._sends_ahead(request) or not (prices := self._prices([request])):
             return 0
-        room = min(free_tokens, MAX_DRAFT_TOKENS - len(request.draft.guesses))
-        window, _, _ = self._window(request, room, prices.guess / self._worth(request, prices))
-        if not window:
+        offers = self._offers(request, min(free_tokens, MAX_DRAFT_TOKENS - len(request.draft.guesses)))
+        first = next(offers, None)
+        if first is None:
             return 0
-        chance = math.prod(guess.chance for guess in (*request.draft.guesses, window[0].guess))
-        if chance < _least_chance_ahead(prices) or not self._send(request, window):
+        # The window before checks the first guess. If that is right, this window is like any other.
+        chance = math.prod(guess.chance for guess in (*request.draft.guesses, first.guess))
+        rest = Window.of(offers, least_chance=prices.guess / self._worth(request, prices))
+        gain = chance * (1 + rest.right_guesses) * prices.token_worth(request)
+        if gain <= _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck or not self._send(request, [first, *rest.guesses]):
             return 0
-        return len(window)
+        return 1 + len(rest.guesses)
 
     def guess_requests(self, requests: Sequence[Request], streams: int) -> dict[Request, pb.GuessRequest]:
         """Say what to ask the drafter for in a step of these requests. `streams` are decoding in all."""
@@ -107,10 +112,12 @@ class DraftPolicy:
         longest = min(self._limits.draft_tokens, MAX_DRAFT_TOKENS // requests)
         before = after = pb.GuessLimit(length=1)
         if prices.speed_up(agreement.mean, drafter_seconds, longest) > 1:
-            least_chance = (prices.guess + drafter_seconds) / self._worth(request, prices)
+            # The drafter decides before it sees its next guess, which will be right about as often as any.
+            least_chance = (prices.guess + drafter_seconds) / (agreement.mean * self._worth(request, prices))
             before = after = pb.GuessLimit(length=longest, chance=min(least_chance, _SURE_CHANCE))
             if self._sends_ahead(request) and requests == 1:
-                after = pb.GuessLimit(length=2 * longest, chance=_least_chance_ahead(prices) * before.chance)
+                least_ahead = _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck / prices.trip
+                after = pb.GuessLimit(length=2 * longest, chance=least_ahead * before.chance)
         else:
             could_pay = prices.speed_up(_GOOD_AGREEMENT, drafter_seconds, longest) > 1
             if not (could_pay and len(request.tokens) % _STEPS_BETWEEN_TRIES == 0):
@@ -135,21 +142,12 @@ class DraftPolicy:
         prices = self._cost_model.prices()
         return DraftPrices.of(requests, prices) if prices else None
 
-    def _window(self, request: Request, room: int, least_chance: float) -> tuple[list[MergedGuess], float, float]:
-        """Return a request's next guesses while their chance lasts, how many should be right, and the chance of all."""
+    def _offers(self, request: Request, room: int) -> Iterator[MergedGuess]:
+        """Yield a request's next guesses, as many as one window may have."""
         tokens_to_go = request.token_limit - len(request.tokens) - len(request.draft.guesses)
-        window = []
-        right_guesses, all_right = 0.0, 1.0
-        try:
-            for merged in merged_guesses(request, max(0, min(room, self._limits.draft_tokens, tokens_to_go - 1))):
-                if all_right * merged.guess.chance <= least_chance:
-                    break
-                window.append(merged)
-                all_right *= merged.guess.chance
-                right_guesses += all_right
-        except Exception:  # A grammar may fail in any way. If it does so on real tokens too, that ends the request.
-            return [], 0.0, 1.0
-        return window, right_guesses, all_right
+        # A grammar may fail in any way. If it does so on the real tokens too, that will end its request.
+        with contextlib.suppress(Exception):
+            yield from merged_guesses(request, max(0, min(room, self._limits.draft_tokens, tokens_to_go - 1)))
 
     def _send(self, request: Request, window: Sequence[MergedGuess]) -> bool:
         """Add a window to a request's guesses, if there are free pages. A draft is no reason to preempt anyone."""
@@ -179,9 +177,3 @@ class DraftPolicy:
 
 def _can_draft(request: Request) -> bool:
     return not request.blame.suspect_until  # If a suspect's step fails, its own tokens must be the cause.
-
-
-def _least_chance_ahead(prices: DraftPrices) -> float:
-    """Return the chance above which a window is worth sending ahead. If it is right, it saves most of a trip."""
-    harm = _HARM_OF_A_STALE_WINDOW * prices.bottleneck
-    return harm / (harm + max(0.0, prices.trip - prices.bottleneck))

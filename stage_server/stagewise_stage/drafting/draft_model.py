@@ -11,7 +11,7 @@ import numpy as np
 
 from stagewise_proto.arithmetic import ceil_div
 from stagewise_stage.drafting.chain import Chain
-from stagewise_stage.drafting.local_drafter import LocalDrafter, Piece
+from stagewise_stage.drafting.local_drafter import LocalDrafter, DrafterChunk
 from stagewise_stage.execution.step_executor import StepExecutor
 from stagewise_stage.step.checked_step import CheckedStep
 
@@ -52,18 +52,18 @@ class DraftModel(LocalDrafter):
         # Kernels want the sequences of one token first. Those that lag least also get their turn first.
         chains = sorted(chains, key=lambda chain: chain.last_position - chain.cached)
         free_tokens = self._own.rules.limits.tokens
-        pieces: list[Piece] = []
+        chunks: list[DrafterChunk] = []
         for chain in chains:
-            if pieces and chain.last_position - chain.cached >= free_tokens:
+            if chunks and chain.last_position - chain.cached >= free_tokens:
                 break
-            pieces.append(self._missing_piece(chain, free_tokens))
-            free_tokens -= len(pieces[-1].tokens)
-        hidden = self._run(pieces, {})
+            chunks.append(self._missing_chunk(chain, free_tokens))
+            free_tokens -= len(chunks[-1].tokens)
+        hidden = self._run(chunks, {})
 
         caught_up, last_rows = [], []
-        ends = itertools.accumulate(len(piece.tokens) for piece in pieces)
-        for chain, piece, end in zip(chains, pieces, ends, strict=False):
-            chain.cached += len(piece.tokens)
+        ends = itertools.accumulate(len(chunk.tokens) for chunk in chunks)
+        for chain, chunk, end in zip(chains, chunks, ends, strict=False):
+            chain.cached += len(chunk.tokens)
             self._note_whole_pages(chain)
             if chain.cached > chain.last_position:
                 caught_up.append(chain)
@@ -71,14 +71,14 @@ class DraftModel(LocalDrafter):
         if caught_up:
             self._guess(caught_up, hidden.index_select(0, self._own.upload(np.array(last_rows, np.int32))))
 
-    def _missing_piece(self, chain: Chain, most_tokens: int) -> Piece:
+    def _missing_chunk(self, chain: Chain, most_tokens: int) -> DrafterChunk:
         """Return the first tokens of a chain's sequence that the drafter's cache lacks."""
         start = chain.cached
         end = min(start + most_tokens, chain.position)
         pages = chain.pages[start // self._page_size : ceil_div(end, self._page_size)]
         written = self._tokens[pages].ravel()[start % self._page_size :][: max(0, end - start)]
         unwritten = [chain.token, *chain.guesses][max(0, start - chain.position) :]
-        return Piece(start, np.concatenate([written, unwritten], dtype=np.int32)[:most_tokens], chain.pages)
+        return DrafterChunk(start, np.concatenate([written, unwritten], dtype=np.int32)[:most_tokens], chain.pages)
 
     def _note_whole_pages(self, chain: Chain) -> None:
         """Note the pages that hold only certain tokens, and that the drafter has computed to their end."""

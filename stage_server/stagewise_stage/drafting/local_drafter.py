@@ -22,7 +22,7 @@ from stagewise_stage.step.checked_step import CheckedStep, check, live_pages
 from stagewise_stage.step.packed_arrays import Ints
 
 
-class Piece(NamedTuple):
+class DrafterChunk(NamedTuple):
     """One sequence's share of a pass through the drafter."""
 
     start: int
@@ -64,17 +64,17 @@ class LocalDrafter(ABC):
         ends = [*table.page_starts[1:], len(table.pages)]
         return table.pages[table.page_starts[sequence] : ends[sequence]]
 
-    def _run(self, pieces: Sequence[Piece], inputs: Activations) -> Tensor:
-        """Run the drafter's layers on these pieces, and return the hidden state of every row."""
+    def _run(self, chunks: Sequence[DrafterChunk], inputs: Activations) -> Tensor:
+        """Run the drafter's layers on these chunks, and return the hidden state of every row."""
         rules = self._own.rules
-        starts = np.array([piece.start for piece in pieces], np.int32)
-        lengths = np.array([len(piece.tokens) for piece in pieces], np.int32)
+        starts = np.array([chunk.start for chunk in chunks], np.int32)
+        lengths = np.array([len(chunk.tokens) for chunk in chunks], np.int32)
         # A draft model's vocabulary may have less padding than the target's.
-        tokens = np.concatenate([piece.tokens for piece in pieces]).clip(max=rules.vocab_size - 1)
+        tokens = np.concatenate([chunk.tokens for chunk in chunks]).clip(max=rules.vocab_size - 1)
         message = pb.Step(token_ids=tokens.tobytes(), starts=starts.tobytes(), lengths=lengths.tobytes())
         for group in rules.groups:
             firsts, counts = live_pages(group, starts, starts + lengths, rules.page_size)
-            live = [piece.pages[first:][:count] for piece, first, count in zip(pieces, firsts, counts, strict=True)]
+            live = [chunk.pages[first:][:count] for chunk, first, count in zip(chunks, firsts, counts, strict=True)]
             message.tables.add(counts=counts.tobytes(), pages=np.concatenate(live).tobytes())
         for name, width in rules.activations.items():
             message.activations.add(name=name, dtype=rules.dtype, shape=[len(tokens), width])

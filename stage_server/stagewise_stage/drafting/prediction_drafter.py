@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stagewise_stage.drafting.chain import Chain
-from stagewise_stage.drafting.local_drafter import LocalDrafter, Piece
+from stagewise_stage.drafting.local_drafter import LocalDrafter, DrafterChunk
 from stagewise_stage.execution.step_executor import StepExecutor
 from stagewise_stage.models.decoder import Decoder
 from stagewise_stage.models.prediction import PredictionModel
@@ -44,8 +44,8 @@ class PredictionDrafter(LocalDrafter):
 
         starts = step.context_lens - step.query_lens
         tokens = np.split(step.token_ids, ends[:-1])
-        pieces = [Piece(start, tokens[i], self.pages_of(step, i)) for i, start in enumerate(starts.tolist())]
-        self._hidden = self._predict(pieces, on_device, self._final_norm(latest.activations["hidden"]))
+        chunks = [DrafterChunk(start, tokens[i], self.pages_of(step, i)) for i, start in enumerate(starts.tolist())]
+        self._hidden = self._predict(chunks, on_device, self._final_norm(latest.activations["hidden"]))
 
     def begin(self, chain: Chain, row: int, earlier: Chain | None, sampled: Sequence[int]) -> None:
         # An earlier chain came from the layer's own outputs. A new one from the target's state is better.
@@ -54,16 +54,17 @@ class PredictionDrafter(LocalDrafter):
     def extend(self, chains: Sequence[Chain]) -> None:
         if going_on := [chain for chain in chains if chain.guesses]:
             tokens = np.array([chain.guesses[-1] for chain in going_on], np.int32)
-            pieces = [
-                Piece(chain.last_position - 1, tokens[i : i + 1], chain.pages) for i, chain in enumerate(going_on)
+            chunks = [
+                DrafterChunk(chain.last_position - 1, tokens[i : i + 1], chain.pages)
+                for i, chain in enumerate(going_on)
             ]
-            outputs = self._predict(pieces, self._own.upload(tokens), _hidden_of(going_on))
+            outputs = self._predict(chunks, self._own.upload(tokens), _hidden_of(going_on))
             for chain, hidden in zip(going_on, outputs, strict=True):
                 chain.hidden = hidden
         self._guess(chains, _hidden_of(chains))
 
-    def _predict(self, pieces: Sequence[Piece], next_tokens: Tensor, hidden: Tensor) -> Tensor:
-        return self._run(pieces, {"embedded": self._embed(next_tokens), "hidden": hidden})
+    def _predict(self, chunks: Sequence[DrafterChunk], next_tokens: Tensor, hidden: Tensor) -> Tensor:
+        return self._run(chunks, {"embedded": self._embed(next_tokens), "hidden": hidden})
 
 
 def _hidden_of(chains: Sequence[Chain]) -> Tensor:

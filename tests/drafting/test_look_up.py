@@ -5,7 +5,8 @@ from array import array
 
 import pytest
 
-from stagewise_router.requests.drafter import Drafter, _look_up
+from stagewise_router.requests.drafter import Guess
+from stagewise_router.requests.look_up import LookUp, _look_up
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
 from support import in_process, tiny
@@ -16,15 +17,13 @@ from support.schedulers import make_scheduler
 class Oracle:
     """Knows the answer, but gets every fifth position wrong."""
 
-    accuracy = 0.9
-
     def __init__(self, texts):
         self.texts, self.asked = texts, 0
 
     def guess(self, tokens, count):
         self.asked += 1
         (text,) = (each for each in self.texts if each[: len(tokens)] == list(tokens))
-        return array("i", [token ^ (at % 5 == 0) for at, token in enumerate(text)][len(tokens) :][:count])
+        return [Guess(token ^ (at % 5 == 0), 0.9) for at, token in enumerate(text)][len(tokens) :][:count]
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "llama4", "gpt_oss", "qwen3_next", "deepseek_v4"])
@@ -36,7 +35,7 @@ def test_right_and_wrong_drafts_match_transformers(tmp_path, family, device):
     assert list(map(token_ids, drafted)) == list(map(token_ids, plain))
     for prompt, completion in zip(prompts, drafted, strict=True):
         reference.check(prompt, completion)
-    assert oracle.asked == 0 if family == "qwen3_next" else 15 < oracle.asked < 30
+    assert 15 < oracle.asked < 30
 
 
 def test_the_look_up_finds_the_latest_use_of_the_longest_ending():
@@ -50,7 +49,7 @@ def test_the_look_up_finds_the_latest_use_of_the_longest_ending():
 
 
 def test_drafting_stops_when_guesses_miss_and_resumes_when_they_hit():
-    generator, drafter, tokens = random.Random(0), Drafter(), array("i")
+    generator, drafter, tokens = random.Random(0), LookUp(), array("i")
 
     def drafts_among_the_last_20(text):
         made = [tokens.append(token) or bool(drafter.guess(tokens, 4)) for token in text]
@@ -72,5 +71,6 @@ def test_a_busy_ring_or_dear_tokens_get_no_drafts(streams, token_cost, drafts):
         seconds = 0.1 + token_cost * step.work.tokens
         scheduler.observe(step, seconds, seconds)
         scheduler.complete([7] * sum(chunk.samples for chunk in step.chunks))
-    assert scheduler.accepted == scheduler.drafted
-    assert scheduler.drafted > 60 * streams if drafts else scheduler.drafted < 20
+    counts = scheduler.draft_counts
+    assert counts.accepted == counts.drafted
+    assert counts.drafted > 60 * streams if drafts else counts.drafted < 20
