@@ -7,13 +7,21 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import traces
+from draft_simulator import DraftingRing, Setup
 from simulator import Device, Link, Load, Model, Ring
+from trees import best_shape
 from workloads import PLAIN, SMOL_360M, Engine, Workloads, ring_of
 
 LLAMA_70B_AWQ = Model(8192, 855.6e6, 128256 * 8192, weight_bits=4.16, cache_bytes=4096)
 SMOL = Model(960, 9.83e6, 49152 * 960, weight_bits=16, cache_bytes=1280)
+SMOL_1_7B = Model(2048, 67.1e6, 49152 * 2048, weight_bits=16, cache_bytes=8192)
 # 85% of the card's 1,008 GB/s, and 65% of its 165 TFLOP/s.
 RTX_4090 = Device(857e9, 107e12, step_seconds=0.0005, launch_seconds=0.0003, step_tokens=2048)
+# Fitted to steps of 1 to 16 rows on two Zen 3 cores, where a guess of SmolLM2-135M in int4 takes 4.5 ms.
+TWO_CORES, CPU_GUESS_SECONDS = Device(54e9, 175e9, step_seconds=0.001, launch_seconds=0, step_tokens=512), 0.0045
+GPU_GUESS_SECONDS = 0.0014  # Reading Llama-3.2-1B in int4 with an 8-bit head, and the fixed time of a step.
+LLAMA_SPLIT = 21, 21, 21, 17
 STAGES, GIGABITS, DELAYS_MS = (2, 4, 8, 16, 32, 64), (1, 10), (0.2, 2, 20)
 # A 24 GB card has room for the cache of 100,000 tokens beside 20 layers.
 LAYERS, CACHE_TOKENS = 20, 100_000
@@ -59,7 +67,7 @@ def llama() -> None:
     print("| Simulated links | single | batch | prefill | Saturated | Stages busy |\n|---|---|---|---|---|---|")
     links = [Link(gigabits, delay / 1000) for gigabits, delay in itertools.product(GIGABITS, DELAYS_MS)]
     for link in Link(1, 0.0002, activation_bits=8.5), *links:
-        ring = Ring(LLAMA_70B_AWQ, RTX_4090, [21, 21, 21, 17], link, CACHE_TOKENS)
+        ring = Ring(LLAMA_70B_AWQ, RTX_4090, LLAMA_SPLIT, link, CACHE_TOKENS)
         cells, load = " | ".join(f"{rate:,.1f}" for rate in _rates(ring, 1)), ring.saturate(**SATURATING)
         name = f"{link.gigabits} Gbit/s, {1000 * link.delay:g} ms"
         if link.activation_bits < 16:
@@ -67,11 +75,40 @@ def llama() -> None:
         print(f"| {name} | {cells} | {load.tokens_per_second:,.0f} | {load.stage_busy:.1%} |", flush=True)
 
 
+def drafts() -> None:
+    """Replay the recorded traces on one stream: through the real scheduler, and as fixed chains and trees."""
+    setups = {
+        f"Four 4090s, {gigabits} Gbit/s, {delay:g} ms": Setup(
+            LLAMA_70B_AWQ, RTX_4090, LLAMA_SPLIT, Link(gigabits, delay / 1000), GPU_GUESS_SECONDS
+        )
+        for gigabits, delay in ((10, 0.2), (1, 0.2), (1, 2), (1, 20))
+    }
+    for name, split, delay in ("two stages", (13, 11), 0), ("four stages, 20 ms", (6, 6, 7, 5), 0.02):
+        setup = Setup(SMOL_1_7B, TWO_CORES, split, Link(10, delay), CPU_GUESS_SECONDS, shared_device=True)
+        setups[f"Two CPU cores, {name}"] = setup
+    recorded = traces.recorded()
+    print("| Simulated ring | Plain | Drafting | Tokens a trip | Router beside stage 0 | Fixed chain | Fixed tree |")
+    for name, setup in setups.items():
+        ring = DraftingRing(setup)
+        rings = DraftingRing(setup, draft_tokens=0), ring, DraftingRing(replace(setup, router_beside_first=True))
+        plain, drafting, beside = (each.tokens_per_second(recorded) for each in rings)
+        tokens_per_trip = sum(len(trace.reply) for trace in recorded) / ring.trips
+        shapes = [best_shape(setup, recorded, branches) for branches in (1, 3)]
+        fixed = " | ".join(f"{each.tokens_per_second:.1f} ({each.guesses} guesses)" for each in shapes)
+        print(f"| {name} | {plain:.1f} | {drafting:.1f} | {tokens_per_trip:.2f} | {beside:.1f} | {fixed} |", flush=True)
+
+
 def _rates(engine: Engine, runs: int) -> list[float]:
     workloads = Workloads(20000)
     engine.generate(workloads.prompts(2, 64), 8)
     measures = workloads.single, workloads.batch, workloads.prefill
     return [statistics.median(measure(engine) for _ in range(runs)) for measure in measures]
+
+
+def _checked_rates(engine: Engine, runs: int) -> list[float]:
+    """Add a few streams to the usual rates. Their steps wait as long on arithmetic as on memory, the hardest case."""
+    rates, workloads = _rates(engine, runs), Workloads(10000)
+    return [*rates, statistics.median(workloads.decode(engine, 6, 128, 64) for _ in range(runs))]
 
 
 def check() -> None:
@@ -85,11 +122,11 @@ def check() -> None:
         speeds = device.bytes_per_second * single / modelled[0], device.flops * prefill / modelled[2]
         device = replace(device, bytes_per_second=speeds[0], flops=speeds[1])
     print(f"One core: {device.bytes_per_second / 1e9:.1f} GB/s and {device.flops / 1e9:.0f} GFLOP/s\n")
-    print("| Delay on each link | single | batch | prefill |\n|---|---|---|---|")
+    print("| Delay on each link | single | batch | prefill | 6 streams decoding |\n|---|---|---|---|---|")
     for delay in 0, 0.01:
         with ring_of(2, *flags, "--split", "18,14", threads=1, delay=delay) as engine:
-            real = _rates(engine, 3)
-        simulated = _rates(Ring(SMOL, device, [18, 14], Link(10, delay), CACHE_TOKENS), 3)
+            real = _checked_rates(engine, 3)
+        simulated = _checked_rates(Ring(SMOL, device, [18, 14], Link(10, delay), CACHE_TOKENS), 3)
         cells = (
             f"{ours:.1f} / {theirs:.1f} ({ours / theirs - 1:+.0%})"
             for ours, theirs in zip(simulated, real, strict=True)
@@ -99,10 +136,10 @@ def check() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["grid", "llama", "check"])
+    parser.add_argument("study", choices=["grid", "llama", "drafts", "check"])
     parser.add_argument("--plot", type=Path, help="where to draw the grid")
     args = parser.parse_args()
-    {"grid": lambda: grid(args.plot), "llama": llama, "check": check}[args.study]()
+    {"grid": lambda: grid(args.plot), "llama": llama, "drafts": drafts, "check": check}[args.study]()
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Ops:
     name = "torch"
     graph_sizes: tuple[int, ...] = ()  # The batch sizes at which steps of decodes are worth recording.
     prompt_graph_sizes: tuple[int, ...] = ()  # The same for steps with prompts or drafts, in tokens.
+    can_cut_graphs = True  # Whether a recording can leave out a backend that it cannot hold.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -7,6 +7,7 @@ import torch
 
 from stagewise_kernels.cpu.cpu_ops import CpuOps
 from stagewise_kernels.cpu.tape import Tape
+from stagewise_router.requests.drafter import Guess
 from stagewise_stage.parallel import distributed
 from stagewise_stage.parallel.partition import TensorRank
 from support import in_process, tiny
@@ -111,6 +112,13 @@ def test_a_tape_uses_the_memory_of_summed_tensors_again(monkeypatch):
     assert torch.equal(replay(), run())
 
 
+class SomeGuesses:
+    """Drafts up to two tokens, or none, so that steps of one size are made up in several ways."""
+
+    def guess(self, tokens, count):
+        return [Guess(5, 0.9)] * min(count, len(tokens) % 3)
+
+
 @pytest.mark.parametrize("family", DISTINCT)
 def test_every_family_is_replayed_bit_for_bit(tmp_path, monkeypatch, family):
     tapes, record = [], Tape._record
@@ -119,7 +127,8 @@ def test_every_family_is_replayed_bit_for_bit(tmp_path, monkeypatch, family):
     model = tiny.build(tmp_path, family=family, stored=torch.bfloat16, **head_size)
     cuts, prompts = [0, in_process.allowed_cuts(model)[-1]], [random_prompt(length) for length in (15, 1, 40)]
     eager, replayed = (
-        in_process.generate(model, cuts, prompts, 20, dtype="bfloat16", enforce_eager=x) for x in (True, False)
+        in_process.generate(model, cuts, prompts, 20, SomeGuesses(), dtype="bfloat16", enforce_eager=x)
+        for x in (True, False)
     )
     assert eager == replayed
     assert tapes

@@ -15,6 +15,7 @@ class CpuAttention(AttentionBackend):
 
     name = "cpu"
     captures_decodes = True
+    captures_prompts = True
 
     def __init__(self, ops: CpuOps) -> None:
         self._ops = ops

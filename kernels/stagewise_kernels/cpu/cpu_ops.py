@@ -38,6 +38,8 @@ class CpuOps(Ops):
     """Runs a model's operations in C. It owns a pool of threads, so only one thread at a time may call it."""
 
     graph_sizes = tuple(range(1, 33))  # Every size, since padding costs arithmetic. Beyond, Python hardly counts.
+    prompt_graph_sizes = tuple(range(2, 14))  # These are the steps of a stream with a draft of the default length.
+    can_cut_graphs = False
 
     def __init__(self, dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)

@@ -3,7 +3,7 @@
 A graph replays fixed addresses and sizes. So each step is padded to one of a few sizes and copied into buffers that
 never move. A backend that no graph can hold runs between two graphs, on buffers of the same kind.
 
-The CPU kernels have a recorder of their own, for decodes. Triton's interpreter runs the padded steps eagerly.
+The CPU kernels have a recorder of their own, for small steps. Triton's interpreter runs the padded steps eagerly.
 """
 
 import functools
@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stagewise_kernels.layout import StepKind
 from stagewise_kernels.reference import Ops
 from stagewise_stage.execution.backend_map import PreparedBackends
 from stagewise_stage.execution.capture import Work, capturer_for, run_now
@@ -25,25 +24,18 @@ from stagewise_stage.step.metadata import Metadata, StepSize
 _MAX_PAGES = 1 << 20
 
 
-def can_use_graphs(forward: ForwardPass, ops: Ops) -> bool:
-    """Say whether these kernels can replay this forward pass.
+def graph_sizes(forward: ForwardPass, ops: Ops, rules: StepRules) -> list[StepSize]:
+    """List the sizes that steps are padded to, those of decodes first, each kind from small to large.
 
-    The CPU's recorder, which has no sizes for prompts, cannot cut a pass either. So it must hold every backend.
+    It is empty if these kernels can replay no step of this forward pass.
     """
-    if ops.prompt_graph_sizes:
-        return True
-    return bool(ops.graph_sizes) and not forward.backends.uncapturable(StepKind.DECODES)
-
-
-def graph_sizes(ops: Ops, rules: StepRules) -> list[StepSize]:
-    """List the sizes that steps are padded to, those of decodes first, each kind from small to large."""
     limits = rules.limits
     decodes = [StepSize(count, count, decodes_only=True) for count in _up_to(ops.graph_sizes, limits.sequences)]
     others = [
         StepSize(tokens, min(tokens, limits.sequences), decodes_only=False)
         for tokens in _up_to(ops.prompt_graph_sizes, limits.tokens)
     ]
-    return decodes + others
+    return [size for size in decodes + others if ops.can_cut_graphs or not forward.backends.uncapturable(size.kind)]
 
 
 def _up_to(sizes: Sequence[int], limit: int) -> list[int]:
@@ -54,7 +46,7 @@ class StepGraphs:
     """A stage's graphs, one for each padded size, with the fixed buffers that they read and write."""
 
     def __init__(self, forward: ForwardPass, rules: StepRules, ops: Ops) -> None:
-        self.sizes = graph_sizes(ops, rules)
+        self.sizes = graph_sizes(forward, ops, rules)
         self._forward = forward
         self._most_rows = max(size.tokens for size in self.sizes)
         entries = Metadata.most_entries(rules, self._most_rows, _MAX_PAGES)

@@ -12,7 +12,7 @@ from stagewise_kernels.tuning.cases import Randomness
 from stagewise_kernels.tuning.tuner import GpuCrashError, Report, describe, is_usable
 from stagewise_proto.errors import StagewiseError
 from stagewise_stage.execution import dummy_steps
-from stagewise_stage.execution.graphs import StepGraphs, can_use_graphs
+from stagewise_stage.execution.graphs import StepGraphs, graph_sizes
 from stagewise_stage.execution.step_executor import StepExecutor
 from stagewise_stage.models.base import Activations
 from stagewise_stage.step.checked_step import CheckedStep
@@ -51,7 +51,8 @@ class WarmUp:
         if not wants_graphs or not self._collectives.can_be_captured:  # These two are the same on every rank.
             return
         failed_before = self._report is not None and self._report.graphs_failed
-        if self._holds_on_every_rank(can_use_graphs(executor.forward, executor.ops) and not failed_before):
+        has_sizes = bool(graph_sizes(executor.forward, executor.ops, self._rules))
+        if self._holds_on_every_rank(has_sizes and not failed_before):
             executor.graphs = StepGraphs(executor.forward, self._rules, executor.ops)
 
     def measure_working_bytes(self, weight_bytes: int) -> int:
