@@ -33,6 +33,18 @@ from support.programs import ROOT
         ("m -O3 -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --port 1", dict(port=1)),
         ("m -dp 1 --no-enable-lora --tokenizer-mode auto --hf-overrides {} --ssl-cert-reqs 0", {}),
         ("m --structured-outputs-config.backend xgrammar", {}),
+        (
+            """m --speculative-config '{"model": "org/small", "num_speculative_tokens": 5, "quantization": "fp8"}'""",
+            dict(speculative_model="org/small", speculative_tokens=5, speculative_quantization="fp8"),
+        ),
+        ("m -sc.method draft_model -sc.model s --speculative-model ours", dict(speculative_model="ours")),
+        ("m --spec-model s --num-speculative-tokens 99", dict(speculative_model="s", speculative_tokens=32)),
+        ("""m -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""", dict(speculative_tokens=2)),
+        ("""m -sc '{"method": "ngram", "prompt_lookup_max": 4}'""", dict(speculative_model="ngram")),
+        ("m --speculative-model [ngram] --ngram-prompt-lookup-max 4", dict(speculative_model="ngram")),
+        ("""m -sc '{"method": "eagle3", "model": "org/head", "num_speculative_tokens": 2}'""", {}),
+        ("""m -sc '{"model": "org/EAGLE-LLaMA3-8B"}'""", {}),
+        ("m --speculative-quantization none", dict(speculative_quantization=None)),
         *((f"m --quantization {name}", {}) for name in ("modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp8")),
         (
             "m --chat-template '{{ a_b }}' --served-model-name=--c_d",
@@ -69,6 +81,8 @@ def test_other_keys_of_the_generation_config_get_a_notice(stagewise):
         ("--override-generation-config.attn_temperature_tuning false", "cannot turn attn_temperature_tuning off"),
         ("--enforce-eager=maybe", "--enforce-eager is either true or false"),
         ("--swap-space --api-key k", "--swap-space needs a value"),
+        ("--speculative-config org/small", "--speculative-config must be a JSON object"),
+        ("--spec-tokens five", "num_speculative_tokens must be a whole number"),
         ("--no-such-flag", "No such option"),
     ],
 )

@@ -97,6 +97,8 @@ def trusting(monkeypatch):
         ("qwen3_5_text", False),
         ("qwen3_5_moe", True),
         ("qwen3_next", False),
+        ("qwen4_exp", False),
+        ("glm_moe_dsa", False),
     ],
 )
 def test_a_prediction_layer_guesses_as_that_of_transformers(tmp_path, device, family, agreeing):

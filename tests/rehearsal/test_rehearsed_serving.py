@@ -18,6 +18,17 @@ from support.processes import Process, Server, wait_for
 START_SECONDS = 600  # With a cold cache, the stages compile every candidate on the cores that they share.
 # These limits need the same few kernels as rehearse_rank.py.
 TWO_RANKS = "-tp 2 --enable-expert-parallel --max-num-batched-tokens 16 --max-num-seqs 4 --max-model-len 4096"
+WITH_PREDICTION_LAYER = CONFIGS["Llama-3.1-8B, 2 layers"] | {
+    "model_type": "glm4_moe",
+    "moe_intermediate_size": 1408,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.0,
+}
 
 
 def stage_records(folder, parent):
@@ -98,6 +109,24 @@ def test_llama_70b_awq_on_four_gpus(tmp_path):
         metrics = server.http.get("/metrics").text
         assert re.search(r"^vllm:spec_decode_num_draft_tokens_total\S* [1-9]", metrics, re.MULTILINE)
         assert Record(tmp_path, server.process.pid).counts().gpus == []
+
+
+@pytest.mark.parametrize("drafter", ["draft model", "prediction layer"])
+def test_a_drafter_compiles_nothing_while_it_serves(tmp_path, drafter):
+    write_model(tmp_path, CONFIGS["Llama-3.1-8B, 2 layers"] if drafter == "draft model" else WITH_PREDICTION_LAYER)
+    flags = "--load-format", "dummy", "--speculative-model", tmp_path if drafter == "draft model" else "mtp"
+    limits = "--kernel-check", "off", "--max-num-batched-tokens", 16, "--max-num-seqs", 4, "--max-model-len", 4096
+    with Server("serve", tmp_path, *flags, *limits, env=null_device.settings(tmp_path, gpus=1)) as server:
+        wait_until_healthy(server)
+        (record,) = stage_records(tmp_path, server).values()
+        counts, loaded = record.counts(), record.log("loaded")
+        server.complete([5], 24, temperature=0.8, top_p=0.9)  # Look-up has nothing to go on here at first.
+        send_every_kind_of_request(server)
+        assert server.status()["speculation"]["drafter"] == drafter
+        assert (record.log("violation"), record.log("loaded")[len(loaded) :]) == ([], [])
+        serving = record.counts().since(counts)
+        assert serving.captured_launches == 0
+        assert serving.pageable_copies > 0  # The host reads each guess, so this shows that there were some.
 
 
 @pytest.mark.xdist_group("Llama 8B")

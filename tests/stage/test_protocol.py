@@ -64,6 +64,19 @@ def send(stub, frame, *more):
         events.cancel()
 
 
+def test_a_cancelled_step_is_passed_on_without_being_computed(stub, reference):
+    events = stub.Open(pb.OpenRequest(epoch=9, load_id=load_id(stub)), timeout=20)
+    assert next(events).HasField("ready")
+    stub.Cancel(pb.CancelRequest(epoch=9, numbers=[0, 2**63]))
+    stub.Cancel(pb.CancelRequest(epoch=8, numbers=[2]))  # That of another epoch means nothing here.
+    steps = step(number=0), pb.Step(epoch=9, number=1, cancelled=True), step(number=2)
+    stub.Forward(iter([pb.Frame(step=each) for each in steps]))
+    results = [next(events).result for _ in steps]
+    events.cancel()
+    assert [(result.number, result.cancelled) for result in results] == [(0, True), (1, True), (2, False)]
+    assert [result.token_ids for result in results] == [b"", b"", ints(reference.logprobs([5, 6])[-1].argmax())]
+
+
 def test_reflection_and_health(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     assert {"stagewise.v1.Stage", "grpc.health.v1.Health"} <= set(database.get_services())

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagewise_proto.arithmetic import ceil_div
 from stagewise_stage.drafting.chain import Chain
-from stagewise_stage.drafting.local_drafter import LocalDrafter, DrafterChunk
+from stagewise_stage.drafting.local_drafter import DrafterChunk, LocalDrafter
 from stagewise_stage.execution.step_executor import StepExecutor
 from stagewise_stage.step.checked_step import CheckedStep
 

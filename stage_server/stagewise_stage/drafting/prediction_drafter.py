@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from stagewise_stage.drafting.chain import Chain
-from stagewise_stage.drafting.local_drafter import LocalDrafter, DrafterChunk
+from stagewise_stage.drafting.local_drafter import DrafterChunk, LocalDrafter
 from stagewise_stage.execution.step_executor import StepExecutor
-from stagewise_stage.models.decoder import Decoder
 from stagewise_stage.models.prediction import PredictionModel
 from stagewise_stage.step.checked_step import CheckedStep
 from stagewise_stage.step.packed_arrays import checked_array
@@ -26,10 +25,10 @@ class PredictionDrafter(LocalDrafter):
 
     def __init__(self, own: StepExecutor, target: StepExecutor) -> None:
         super().__init__(own, target)
-        model, target_model = own.forward.model, target.forward.model
-        assert isinstance(model, PredictionModel) and isinstance(target_model, Decoder)
+        model = own.forward.model
+        assert isinstance(model, PredictionModel)
         self._embed = model.vocabulary.embed
-        self._final_norm = target_model.norm
+        self._embed(own.upload(np.zeros(1, np.int32)))  # No dummy step does this, and it may have to be compiled.
 
     def follow(self, step: CheckedStep) -> None:
         ends = step.query_lens.cumsum()
@@ -45,7 +44,7 @@ class PredictionDrafter(LocalDrafter):
         starts = step.context_lens - step.query_lens
         tokens = np.split(step.token_ids, ends[:-1])
         chunks = [DrafterChunk(start, tokens[i], self.pages_of(step, i)) for i, start in enumerate(starts.tolist())]
-        self._hidden = self._predict(chunks, on_device, self._final_norm(latest.activations["hidden"]))
+        self._hidden = self._predict(chunks, on_device, self._target.forward.model.final_state(latest.activations))
 
     def begin(self, chain: Chain, row: int, earlier: Chain | None, sampled: Sequence[int]) -> None:
         # An earlier chain came from the layer's own outputs. A new one from the target's state is better.

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
@@ -113,6 +113,10 @@ class Model(ABC):
         """Return further inputs for `forward`, which the host computes from the side caches that it keeps."""
         return {}
 
+    def final_state(self, activations: Activations) -> Tensor:
+        """Return what a prediction layer takes of the last layer's activations."""
+        return activations["hidden"]
+
     @abstractmethod
     def forward(self, batch: ForwardBatch, activations: Activations) -> Activations:
         """Run the layers, and return what the next stage or `logits` takes.
@@ -123,6 +127,24 @@ class Model(ABC):
     @abstractmethod
     def logits(self, activations: Activations) -> Tensor:
         """Return the logits of some rows of the last layer's activations. Only the last stage can."""
+
+
+class PredictionBlock(Protocol):
+    """The weights of a layer for multi-token prediction, without the embedding and the head."""
+
+    def __call__(self, embedded: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
+        """Return each row's next state, from the next token's embedding and the `final_state` or its own output."""
+
+    def for_head(self, state: Tensor) -> Tensor:
+        """Return what the output head takes of a state."""
+
+
+class PredictionLayer(NamedTuple):
+    """Says how a family's prediction layer is built."""
+
+    config: "ModelConfig"  # That of a model of the family whose only layer is like the prediction layer.
+    telltale: str  # A matrix by which to tell that a checkpoint has it.
+    build: Callable[[Weights], PredictionBlock]
 
 
 class ModelConfig(BaseModel, ABC):
@@ -206,8 +228,12 @@ class ModelConfig(BaseModel, ABC):
         """Say whether a layer reuses the work of the one before, so that no stage can start at it."""
         return False
 
+    def prediction_layer(self) -> PredictionLayer | None:
+        """Describe the family's first layer for multi-token prediction, if it has one that can be run."""
+        return None
+
     def skips(self, name: str) -> bool:
-        """Say whether a checkpoint may hold this tensor although no stage needs it."""
+        """Say whether a checkpoint may hold this tensor although no stage needs it, or only a drafter."""
         predicting = range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
         return bool(_UNUSED.match(name)) or any(name.startswith(self.layer_prefix(i)) for i in predicting)
 

@@ -5,7 +5,7 @@ Under tensor parallelism, each of those two returns its rank's partial sum, and 
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -50,16 +50,6 @@ class QueryScaling(BaseModel):
     """The settings of Mistral's `llama_4_scaling`, which scales up the queries past the original context."""
 
     original_max_position_embeddings: PositiveInt
-
-
-class PredictionNames(NamedTuple):
-    """The modules of a layer for multi-token prediction, as a checkpoint names them."""
-
-    embedding_norm: str
-    hidden_norm: str
-    projection: str
-    layer: str
-    final_norm: str
 
 
 class DecoderConfig(ModelConfig):
@@ -113,10 +103,6 @@ class DecoderConfig(ModelConfig):
     def norm(self, weights: Weights, name: str, width: int | None = None) -> Norm:
         """Load a norm with this family's settings. By default it is as wide as the hidden state."""
         return Norm(weights, name, width or self.hidden_size, self.rms_norm_eps, self.norm_offset)
-
-    def prediction_layer(self) -> "tuple[DecoderConfig, PredictionNames] | None":
-        """Describe the family's prediction layer, if it has one: as the config of a model of one such layer."""
-        return None
 
     @abstractmethod
     def rotary(self, device: torch.device) -> Rope:
@@ -186,5 +172,8 @@ class Decoder(Model):
             x, residual = layer(x, residual, rotation, batch)
         return {"hidden": x if residual is None else x.add_(residual)}
 
+    def final_state(self, activations: Activations) -> Tensor:
+        return self.norm(activations["hidden"])
+
     def logits(self, activations: Activations) -> Tensor:
-        return self.vocabulary.logits(self.norm(activations["hidden"]))
+        return self.vocabulary.logits(self.final_state(activations))

@@ -7,9 +7,10 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_val
 
 from stagewise_kernels.layout import Gating
 from stagewise_stage.models.attention import LatentAttention, LatentConfig
-from stagewise_stage.models.base import LayerShape
-from stagewise_stage.models.decoder import DecoderConfig, FeedForward, Mixer, PredictionNames
+from stagewise_stage.models.base import LayerShape, PredictionLayer
+from stagewise_stage.models.decoder import DecoderConfig, FeedForward, Mixer
 from stagewise_stage.models.feed_forward import SILU, ExpertRouter, Experts, Mlp, SigmoidExpertRouter
+from stagewise_stage.models.joined_prediction import PredictionNames, joined_prediction
 from stagewise_stage.models.rope import Rope
 from stagewise_stage.weights.factory import Weights
 
@@ -68,14 +69,14 @@ class DeepseekMoeConfig(DecoderConfig):
         shared = Mlp(weights.at("shared_experts"), hidden, self.shared_experts * inner, gating=self.gating)
         return lambda x: experts(x, *router(x)).add_(shared(x))
 
-    def prediction_layer(self) -> tuple[DecoderConfig, PredictionNames] | None:
+    def prediction_layer(self) -> PredictionLayer | None:
         if not self.num_nextn_predict_layers:
             return None
         layer = self.layer_prefix(self.num_hidden_layers)  # It is stored as one more layer, and always has experts.
         names = PredictionNames(
             f"{layer}enorm", f"{layer}hnorm", f"{layer}eh_proj", layer.removesuffix("."), f"{layer}shared_head.norm"
         )
-        return self.model_copy(update={"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}), names
+        return joined_prediction(self.model_copy(update={"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}), names)
 
     def router(self, weights: Weights) -> SigmoidExpertRouter:
         """Load the router that chooses among a layer's experts."""

@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from stagewise_kernels.layout import RecurrentShape, Rotation
 from stagewise_stage.models.attention import GroupedAttention
-from stagewise_stage.models.base import ForwardBatch, LayerShape
-from stagewise_stage.models.decoder import DecoderConfig, FeedForward, Mixer, Norm, PredictionNames
+from stagewise_stage.models.base import ForwardBatch, LayerShape, PredictionLayer
+from stagewise_stage.models.decoder import FeedForward, Mixer, Norm
 from stagewise_stage.models.feed_forward import Mlp
+from stagewise_stage.models.joined_prediction import PredictionNames, joined_prediction
 from stagewise_stage.models.qwen import Qwen3Config, Qwen3MoeConfig
 from stagewise_stage.parallel.partition import end_to_end
 from stagewise_stage.weights.factory import Weights
@@ -54,11 +55,12 @@ class QwenHybridConfig(Qwen3Config):
             return self.recurrence(shape, layer, weights.at("linear_attn"))
         return self.with_head_norms(GatedAttention(self, layer, weights.at("self_attn"), query_copies=2), weights)
 
-    def prediction_layer(self) -> tuple[DecoderConfig, PredictionNames] | None:
+    def prediction_layer(self) -> PredictionLayer | None:
         names = PredictionNames(
             "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"
         )
-        return self.model_copy(update={"num_hidden_layers": 1, "layer_types": ["full_attention"]}), names
+        one_layer = self.model_copy(update={"num_hidden_layers": 1, "layer_types": ["full_attention"]})
+        return joined_prediction(one_layer, names)
 
     def recurrence(self, shape: RecurrentShape, layer: int, weights: Weights) -> Mixer:
         """Build a gated delta layer."""

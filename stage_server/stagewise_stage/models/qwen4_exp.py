@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from stagewise_kernels.layout import Rotation, SideShape
 from stagewise_kernels.sparse import Selection
-from stagewise_stage.models.base import Activations, ForwardBatch, LayerShape, Model, SideLookup
+from stagewise_stage.models.base import Activations, ForwardBatch, LayerShape, Model, PredictionLayer, SideLookup
 from stagewise_stage.models.decoder import Mixer
 from stagewise_stage.models.indexers import INDEXER_INPUTS, INDEXER_KEYS, finished_groups, side_dtype
 from stagewise_stage.models.ngram_embedding import RECENT_IDS, NgramConfig, NgramEmbedding
@@ -79,8 +79,12 @@ class Qwen4ExpConfig(Qwen35MoeConfig, NgramConfig):
     def activations(self, layer: int) -> dict[str, int]:
         return {"hidden": self.hc_count * self.hidden_size} if layer else {}
 
-    def prediction_layer(self) -> None:
-        return None  # Its own works on several streams, which `PredictionModel` does not.
+    def prediction_layer(self) -> PredictionLayer:
+        changes = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "ple_layer_ids": []}
+        one_layer = self.model_copy(update=changes)
+        return PredictionLayer(
+            one_layer, "mtp.fc_hidden", lambda weights: StreamPrediction(one_layer, weights.at("mtp"))
+        )
 
     def skips(self, name: str) -> bool:
         return super().skips(name) or name.endswith(_DERIVED_TENSORS)
@@ -205,6 +209,30 @@ class GatedLayer:
         streams = write(self.collectives.sum_(self.mixer(x, rotation, batch)))
         x, write = self.to_mixture.read(streams)
         return write(self.collectives.sum_(self.mixture(x)))
+
+
+class StreamPrediction:
+    """The prediction layer. It adds the next token's embedding to each stream, and runs one more layer on them."""
+
+    def __init__(self, config: Qwen4ExpConfig, weights: Weights) -> None:
+        hidden = config.hidden_size
+        self.stream_shape = config.hc_count, hidden
+        self.rope = config.rotary(weights.ops.device)
+        self.embedding_norm = config.norm(weights, "pre_fc_norm_embedding")
+        self.stream_norm = StreamNorm(config, weights, "pre_fc_norm_hidden")
+        self.project_embedding = weights.linear({"fc_embedding": hidden}, hidden)
+        self.project_streams = weights.linear({"fc_hidden": hidden}, hidden)
+        self.layer = GatedLayer(config, 0, weights.of_layer(0))
+        self.reader = StreamReader(config, weights.at("hyper_connection_mixer"))
+
+    def __call__(self, embedded: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
+        normalised = self.stream_norm(state.unflatten(1, self.stream_shape))
+        streams = self.project_streams(normalised.flatten(0, 1)).view_as(normalised)
+        streams = streams + self.project_embedding(self.embedding_norm(embedded))[:, None]
+        return self.layer(streams, self.rope(batch.positions), batch, {}).flatten(1)
+
+    def for_head(self, state: Tensor) -> Tensor:
+        return self.reader.mix(self.reader.norm(state.unflatten(1, self.stream_shape)))
 
 
 class Qwen4Exp(Model):
