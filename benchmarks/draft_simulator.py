@@ -173,8 +173,7 @@ class DraftingRing:
         self._now += ROUTER_STEP_SECONDS
         self._token_times += [self._now] * len(scheduler.complete(self._drafter.text[end + 1 - samples : end + 1]))
         self.trips += step.waiting_streams
-        if journey.passes:
-            scheduler.draft_policy.time_drafter(self._setup.pass_seconds)
+        scheduler.draft_policy.time_drafter([self._setup.pass_seconds] * journey.passes)
         self._receive(journey.guesses)
         if not journey.is_skipped:
             drafter_seconds = journey.passes * self._setup.pass_seconds

@@ -60,9 +60,8 @@ class RouterSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     speculative_tokens: int = 12
-    speculative_model: str | None = (
-        None  # A model, LOOK_UP_ONLY or PREDICTION_LAYER. By default the latter, if it fits.
-    )
+    # A model, LOOK_UP_ONLY or PREDICTION_LAYER. By default it is the last of these, if that fits.
+    speculative_model: str | None = None
     speculative_quantization: str | None = "int4"
     int8_activations: bool = False
     gpu_memory_utilization: float = 0.9

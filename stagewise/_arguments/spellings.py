@@ -72,7 +72,10 @@ class CommandFlags:
         name = name.replace("_", "-")
         name = self._aliases.get(name, name)
         if dot:
-            takes_json = name in vllm_table.RULES or name in (vllm_table.GENERATION_CONFIG, vllm_table.SPECULATIVE_CONFIG)
+            takes_json = name in vllm_table.RULES or name in (
+                vllm_table.GENERATION_CONFIG,
+                vllm_table.SPECULATIVE_CONFIG,
+            )
             return KnownFlag(f"{name}.{key}", Arity.ONE) if takes_json and name in self.arities else None
         if name in self.arities:
             return KnownFlag(name, self.arities[name])

@@ -82,7 +82,7 @@ def test_a_drafter_that_does_not_fit_stops_start_up_only_if_it_was_asked_for(tmp
 
 def test_a_prediction_layer_that_fails_to_load_is_left_out(tmp_path, monkeypatch):
     def out_of_memory(*_):
-        raise MemoryError
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     monkeypatch.setattr(drafter_slot, "Runner", out_of_memory)
     with (

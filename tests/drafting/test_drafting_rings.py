@@ -112,6 +112,18 @@ def test_windows_go_ahead_and_stale_ones_are_skipped(case, stages):
         assert int(re.search(r"^stagewise_stream_trips_total (\d+)", metrics, re.MULTILINE)[1]) < 2 * TOKENS
 
 
+def test_prompts_that_arrive_beside_a_drafting_stream_change_nothing(case, stages):
+    folder, flags, expected = case("llama", "draft model")
+    with slow_ring(folder, stages[:3], *flags, "--speculative-tokens", 2) as server, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(complete, server, BODIES, together=False)
+        for seed in range(40):
+            ahead = counts(server)["windows_ahead"]
+            wait_for(lambda ahead=ahead: running.done() or counts(server)["windows_ahead"] > ahead)
+            server.complete(random_prompt(60 + 3 * seed, seed), 1)
+        assert_same(running.result(), expected)
+        assert (counts(server)["windows_ahead"] > 10, server.status()["recoveries"]) == (True, 0)
+
+
 def test_penalties_biases_and_grammars_get_drafts_too(case, stages):
     folder, flags, _ = case("llama", "draft model")
     options = [

@@ -140,6 +140,17 @@ def test_a_draft_model_computes_a_cached_prefix_once_and_nothing_for_a_busy_ring
     stage.check_chains(DraftModelReference(drafter))
 
 
+def test_a_request_on_which_the_drafter_overflows_ends_no_other_drafting(tmp_path, device):
+    folder = tiny.build(tmp_path / "target", num_hidden_layers=LAYERS)
+    drafter = blurred_copy(folder, tmp_path / "drafter")
+    tiny.edit_tensors(drafter, lambda tensors: tensors["model.embed_tokens.weight"][0].fill_(torch.nan))
+    stage = OneStage(folder, drafter, device)
+    stage.generate([[0, 5, 6]], 10)
+    assert not stage.chains
+    stage.generate([random_prompt(5)], 30)
+    stage.check_chains(DraftModelReference(drafter))
+
+
 @pytest.mark.parametrize("sampling", [{"temperature": 1.5}, {"temperature": 2, "top_k": 40, "top_p": 0.9}])
 def test_a_drafter_shares_the_noise_so_that_the_target_itself_would_never_be_wrong(tmp_path, device, sampling):
     folder = tiny.build(tmp_path / "target", num_hidden_layers=LAYERS)

@@ -143,6 +143,8 @@ def _mutate_field(message, field, rng):
         setattr(message, field.name, _mutate_packed(value, rng))
     elif field.type == FieldDescriptor.TYPE_STRING:
         setattr(message, field.name, mutate_bytes(value.encode(), rng).decode(errors="replace"))
+    elif isinstance(value, bool):
+        setattr(message, field.name, not value)
     else:
         with contextlib.suppress(ValueError):  # The field's type cannot hold the number.
             setattr(message, field.name, rng.choice(_EDGE_FLOATS if isinstance(value, float) else _EDGE_INTEGERS))

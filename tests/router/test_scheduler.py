@@ -28,6 +28,7 @@ def test_simulation(mix):
     assert min(seen["accepted"], seen["rejected"]) > 20, seen
     assert seen["late guesses"] > 20 or FULL not in MIXES[mix], seen
     ahead = seen["windows_ahead"], seen["skipped"]
+    assert seen["skipped by the last stage"] > 5 or FULL not in MIXES[mix] or RECURRENT in MIXES[mix], seen
     assert ahead == (0, 0) if RECURRENT in MIXES[mix] else min(ahead) > 5, seen
 
 

@@ -52,7 +52,7 @@ def test_graphs_that_fail_their_test_are_freed_at_once(model, checking, monkeypa
     made = []
 
     def failing(self, size):
-        made.append(weakref.ref(self.executor.graphs))
+        made.append(weakref.ref(self._executor.graphs))
         return 1.0
 
     monkeypatch.setattr(warm_up.WarmUp, "_replay_error", failing)

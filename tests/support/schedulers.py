@@ -8,8 +8,10 @@ from stagewise_router.scheduling.step import SchedulerLimits
 from support.simulation import CHUNK, FULL, PAGE, WINDOW
 
 
-def make_scheduler(stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,), draft_tokens=0):
-    limits = SchedulerLimits(stages, lanes or stages, tokens, sequences, draft_tokens)
+def make_scheduler(
+    stages=1, lanes=None, tokens=16, sequences=16, pages=64, kinds=(FULL,), draft_tokens=0, drafter=None
+):
+    limits = SchedulerLimits(stages, lanes or stages, tokens, sequences, draft_tokens, drafter)
     groups = [pb.CacheGroup(kind=kind, span=32 * (kind in (WINDOW, CHUNK))) for kind in kinds]
     pools = pages if isinstance(pages, list) else [pages] * len(groups)
     return Scheduler(limits, Cache(groups, pools, PrefixHasher([b"rank"], PAGE), limits.tokens_in_flight))

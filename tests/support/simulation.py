@@ -1,5 +1,6 @@
 """A seeded simulation of the real scheduler, against a model of what every cache slot and state holds."""
 
+import itertools
 import random
 from array import array
 from collections import Counter, defaultdict, deque
@@ -16,6 +17,8 @@ from stagewise_router.scheduling.cost_model import Prices
 from stagewise_router.scheduling.scheduler import Scheduler
 from stagewise_router.scheduling.step import DrafterKind, SchedulerLimits
 from stagewise_router.scheduling.windows import NOT_FINITE
+from stagewise_stage.drafting.chain import Chain
+from stagewise_stage.drafting.guess_service import GuessService
 
 PAGE, LONGEST, STOP = 4, 48, 2
 FULL, WINDOW, CHUNK, RECURRENT = (getattr(pb.CacheGroup, f"KIND_{x}") for x in ("FULL", "WINDOW", "CHUNK", "RECURRENT"))
@@ -92,6 +95,7 @@ class Simulation:
         self.prefixes = [[generator.randrange(2) for _ in range(24)] for _ in range(3)]
         self.ring = deque()  # Steps as they were sent: stages see no later change.
         self.cancelled = set()  # The numbers of the steps that the stages were told to skip.
+        self.guess_service = GuessService(None, None)  # Only to tell which windows the last stage skips.
         self.late_guesses = None  # What the last stage will send after its latest result.
         self.live = {}
         self.losses = defaultdict(list)  # For each request, its positions in flight at each loss of a stage.
@@ -151,7 +155,12 @@ class Simulation:
             self.last_step_of_trip = None
         assert self.scheduler.expects(message.epoch, message.number)
         step = self.scheduler.in_flight[0]
-        if message.number in self.cancelled and self.random.random() < 0.5:  # The word has reached the stages in time.
+        if self.guess_service.skip_if_stale(message):
+            assert step.chunks[0].request.draft.stale_steps, "the last stage skipped a window that was wanted"
+            self.cancelled.add(message.number)
+            sampled = []
+            self.seen["skipped by the last stage"] += 1
+        elif message.number in self.cancelled and self.random.random() < 0.5:  # The word has reached them in time.
             sampled = []
             self.seen["skipped"] += 1
         elif step.is_ahead and step.chunks[0].request.draft.stale_steps:
@@ -161,6 +170,7 @@ class Simulation:
             for model, table in zip(self.models, message.tables, strict=True):
                 model.run(table, spans)
             self.check_guess_requests(message)
+            self.begin_chains(step, spans, sampled)
         bottleneck = self.random.uniform(1, 2) * self.prices.seconds(step.work)
         self.scheduler.observe(step, bottleneck, bottleneck * self.limits.stages + self.delay)
         if sampled and self.random.random() < 0.003:
@@ -185,6 +195,17 @@ class Simulation:
                 early = guesses[: self.random.randint(0, ask.before_result.length)]
                 self.scheduler.receive_guesses(ask.stream, position, early, [0.9] * len(early))
         return None
+
+    def begin_chains(self, step, spans, sampled):
+        """Leave with the stage's real service what it would remember of this step."""
+        samples = iter(sampled)
+        for (request, _, end, count), (_, _, histories) in zip(step.chunks, spans, strict=True):
+            own = list(itertools.islice(samples, count))
+            if ask := step.guess_requests.get(request):
+                position = end - count + 1
+                while position < end and hash((histories[position], own[0])) == histories[position + 1]:
+                    position, own = position + 1, own[1:]
+                self.guess_service._chains[ask.stream] = Chain(ask, None, None, 0, step.number, own[0], position)
 
     def guesses(self, request, count):
         """What a drafter on the last stage might send: the true tokens, with one in five flipped."""
@@ -237,6 +258,7 @@ class Simulation:
         self.late = [(message.epoch, message.number) for message, _, _ in self.ring] + self.late[:20]
         self.ring.clear()
         self.cancelled.clear()
+        self.guess_service = GuessService(None, None)
         self.late_guesses = None
         self.last_step_of_trip = None
         self.blame(failed_step)

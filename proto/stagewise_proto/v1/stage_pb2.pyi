@@ -632,7 +632,7 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., cancelled: bool = ..., guess_requests: _Optional[_Iterable[_Union[GuessRequest, _Mapping]]] = ..., next_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class GuessRequest(_message.Message):
-    __slots__ = ("sequence", "stream", "pages", "end", "before_result", "after_result", "base_chance", "chance_per_probability", "continues_step")
+    __slots__ = ("sequence", "stream", "pages", "end", "before_result", "after_result", "base_chance", "chance_per_probability", "previous_step", "is_ahead")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -641,7 +641,8 @@ class GuessRequest(_message.Message):
     AFTER_RESULT_FIELD_NUMBER: _ClassVar[int]
     BASE_CHANCE_FIELD_NUMBER: _ClassVar[int]
     CHANCE_PER_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
-    CONTINUES_STEP_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_STEP_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     stream: int
     pages: bytes
@@ -650,8 +651,9 @@ class GuessRequest(_message.Message):
     after_result: GuessLimit
     base_chance: float
     chance_per_probability: float
-    continues_step: int
-    def __init__(self, sequence: _Optional[int] = ..., stream: _Optional[int] = ..., pages: _Optional[bytes] = ..., end: _Optional[int] = ..., before_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., after_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., base_chance: _Optional[float] = ..., chance_per_probability: _Optional[float] = ..., continues_step: _Optional[int] = ...) -> None: ...
+    previous_step: int
+    is_ahead: bool
+    def __init__(self, sequence: _Optional[int] = ..., stream: _Optional[int] = ..., pages: _Optional[bytes] = ..., end: _Optional[int] = ..., before_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., after_result: _Optional[_Union[GuessLimit, _Mapping]] = ..., base_chance: _Optional[float] = ..., chance_per_probability: _Optional[float] = ..., previous_step: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
 
 class GuessLimit(_message.Message):
     __slots__ = ("length", "chance")
@@ -680,16 +682,16 @@ class LateGuesses(_message.Message):
     def __init__(self, chains: _Optional[_Iterable[_Union[GuessChain, _Mapping]]] = ...) -> None: ...
 
 class DrafterReport(_message.Message):
-    __slots__ = ("chains", "seconds", "passes", "error")
+    __slots__ = ("chains", "seconds", "pass_seconds", "error")
     CHAINS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
-    PASSES_FIELD_NUMBER: _ClassVar[int]
+    PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     chains: _containers.RepeatedCompositeFieldContainer[GuessChain]
     seconds: float
-    passes: int
+    pass_seconds: _containers.RepeatedScalarFieldContainer[float]
     error: str
-    def __init__(self, chains: _Optional[_Iterable[_Union[GuessChain, _Mapping]]] = ..., seconds: _Optional[float] = ..., passes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, chains: _Optional[_Iterable[_Union[GuessChain, _Mapping]]] = ..., seconds: _Optional[float] = ..., pass_seconds: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class PageTable(_message.Message):
     __slots__ = ("counts", "pages", "copies")

@@ -5,7 +5,7 @@ than fail.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from stagewise_proto.errors import StagewiseError, gib
 from stagewise_proto.features import Feature
@@ -19,6 +19,8 @@ from stagewise_router.settings import LOOK_UP_ONLY, PREDICTION_LAYER, RouterSett
 from stagewise_router.transport.stage_handle import StageFault, StageHandle
 
 _log = logging.getLogger(__name__)
+# Makes a plan with a drafter and checks its files, given the last stage's check of the drafter's own.
+Replan = Callable[[PlannedDrafter, pb.CheckReply], Awaitable[Plan]]
 
 
 class DrafterChoice:
@@ -28,16 +30,16 @@ class DrafterChoice:
         self.draft_model: pb.ModelSource | None = None  # Set before the first plan, if the settings name one.
         self._settings = settings
         self._target = target
+        if settings.speculative_model and not settings.speculative_tokens:
+            _log.warning("--speculative-model has no effect with --speculative-tokens 0.")
 
-    async def add_to(
-        self, plain: Plan, stages: Sequence[StageHandle], replan: Callable[[PlannedDrafter], Plan], is_start_up: bool
-    ) -> Plan:
+    async def add_to(self, plain: Plan, stages: Sequence[StageHandle], replan: Replan, is_start_up: bool) -> Plan:
         """Return the plan that `replan` makes with a drafter, or else the `plain` one, which has passed its checks."""
         spec = self._wanted(plain.model)
         if spec is None:
             return plain
         try:
-            plan = replan(await _checked_drafter(spec, stages))
+            plan = await replan(*await _checked_drafter(spec, stages))
             self._check_memory(plan, plain)
         except StagewiseError as error:
             if isinstance(error, StageFault) and error.lost:
@@ -82,7 +84,7 @@ class DrafterChoice:
         return min(plan.context, sizing.tokens(level))
 
 
-async def _checked_drafter(spec: pb.ModelSpec, stages: Sequence[StageHandle]) -> PlannedDrafter:
+async def _checked_drafter(spec: pb.ModelSpec, stages: Sequence[StageHandle]) -> tuple[PlannedDrafter, pb.CheckReply]:
     """Have the last stage describe a drafter and check its tensors."""
     for stage in stages:
         if not stage.has(Feature.DRAFTING):
@@ -91,5 +93,5 @@ async def _checked_drafter(spec: pb.ModelSpec, stages: Sequence[StageHandle]) ->
     sizes: pb.ModelDescription = await last.reply(last.stub.Describe(pb.DescribeRequest(model=spec)))
     if any(map(is_recurrent, sizes.groups)):
         raise StagewiseError("It has recurrent layers, which cannot forget a wrong guess. Choose another model.")
-    await last.reply(last.stub.Check(pb.CheckRequest(model=spec, layers=pb.LayerRange(end=len(sizes.layers)))))
-    return PlannedDrafter(spec, sizes)
+    request = pb.CheckRequest(model=spec, layers=pb.LayerRange(end=len(sizes.layers)))
+    return PlannedDrafter(spec, sizes), await last.reply(last.stub.Check(request))

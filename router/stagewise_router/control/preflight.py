@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagewise_proto.errors import gib, listing
@@ -10,6 +10,7 @@ from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.control.assembly import load_ids
 from stagewise_router.control.drafter_choice import DrafterChoice
+from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.placement.plan import Plan, layer_range
@@ -60,18 +61,38 @@ class Preflight:
         model = max(descriptions, key=lambda description: description.embedding_bytes)
         hosts = [_host(stage, description) for stage, description in zip(stages, descriptions, strict=True)]
         make = functools.partial(Plan.make, self._settings, self._spec, model, hosts, split)
-        plan = plain = make()
-        _check_pins(stages, plain)
-        if previous and previous.is_held(plain.split, load_ids(stages)):
-            plan = make(previous.plan.drafter) if may_draft else plain
+        plan = make()
+        _check_pins(stages, plan)
+        if previous and previous.is_held(plan.split, load_ids(stages)):  # All of it has been checked before.
+            plan = make(previous.plan.drafter if may_draft else None)
         else:
-            await self._check_weights(stages, plain)
+            checks = await self._check_weights(stages, plan)
             if may_draft:
-                plan = await self._drafter_choice.add_to(plain, stages, make, is_start_up=previous is None)
-        if plan.split != plain.split:  # Layers have moved to make room for the drafter.
-            await self._check_weights(stages, plan)
+                plan = await self._with_drafter(stages, plan, checks, make, is_start_up=previous is None)
         self._digests = digests
         return plan
+
+    async def _with_drafter(
+        self,
+        stages: Sequence[StageHandle],
+        plain: Plan,
+        checks: Sequence[pb.CheckReply],
+        make: Callable[[PlannedDrafter], Plan],
+        is_start_up: bool,
+    ) -> Plan:
+        """Return a checked plan with a drafter if there is to be one. `checks` are those of the plain plan."""
+
+        async def replan(drafter: PlannedDrafter, own_check: pb.CheckReply) -> Plan:
+            plan = make(drafter)
+            has_moved_layers = plan.split != plain.split
+            target_checks = await self._check_weights(stages, plan) if has_moved_layers else checks
+            if drafter.spec.source != self._spec.source:  # Two models' shards may have the same names.
+                downloads = {f"{drafter.spec.source.name}/{name}": size for name, size in own_check.downloads.items()}
+                own_check = pb.CheckReply(disk=own_check.disk, downloads=downloads)
+            _check_disks([*stages, stages[-1]], [*target_checks, own_check])
+            return plan
+
+        return await self._drafter_choice.add_to(plain, stages, replan, is_start_up)
 
     async def _describe(self, stage: StageHandle, afresh: bool) -> pb.ModelDescription:
         stage_id, cached = stage.info.stage_id, self._descriptions.get(stage)
@@ -97,12 +118,13 @@ class Preflight:
                     )
         return seen
 
-    async def _check_weights(self, stages: Sequence[StageHandle], plan: Plan) -> None:
+    async def _check_weights(self, stages: Sequence[StageHandle], plan: Plan) -> list[pb.CheckReply]:
         """Check that each stage's tensors are right, and that they fit on its disk and in its memory."""
         checks = await together(self._check_tensors(*each) for each in zip(stages, plan.split, strict=True))
         _check_disks(stages, checks)
         uses = plan.memory_uses([check.rank_weight_bytes or [check.weight_bytes] for check in checks])
         plan.sizing(MIN_PAGE_SIZE).fit(uses, self._settings.gpu_memory_utilization)
+        return checks
 
     async def _check_tensors(self, stage: StageHandle, layers: range) -> pb.CheckReply:
         if stage.loaded_layers(self._spec) == layers:

@@ -187,8 +187,7 @@ class Engine:
         if report.error:
             _log.error("The drafter has failed, so the ring goes on without it: %s", report.error)
             policy.has_drafter = False
-        if report.passes:
-            policy.time_drafter(report.seconds / report.passes)
+        policy.time_drafter(report.pass_seconds)
         self._receive_guesses(report.chains)
 
     def _receive_guesses(self, chains: Iterable[pb.GuessChain]) -> None:

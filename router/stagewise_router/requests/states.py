@@ -19,19 +19,19 @@ class SchedulingState:
     in_flight: int = 0  # How many steps in the ring hold a chunk of it.
     decoding: bool = False  # Whether all of its prompt has been scheduled. Its first token may be yet to come.
     last_step: int = 0  # The number of the latest step that has come back with a chunk of it.
+    newest_step: int = 0  # The number of the latest that was sent with one.
     failure: Exception | None = None  # What went wrong with it, if the scheduler has ended it for that.
     lacks_pages: bool = False  # Whether it must get more pages before its next step.
 
 
 @dataclass(slots=True)
 class DraftState:
-    """A request's guesses in flight. In `scheduling/`, `speculation.py` adds them and `windows.py` settles them."""
+    """A request's guesses in flight. The `scheduling` package owns it."""
 
     guesses: list[Guess] = field(default_factory=list)  # Those of all its windows. They follow its last token.
     masks: list[bytes] = field(default_factory=list)  # If it has a grammar, the mask after each guess.
     # How many of its steps in flight are behind a miss, and so worthless. They are always its oldest.
     stale_steps: int = 0
-    newest_step: int = 0  # The number of the latest step that was sent with a window of it.
 
     # These two say what its drafts have lately gained. Older trips count less.
     recent_tokens: float = 1.0

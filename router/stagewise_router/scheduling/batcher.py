@@ -22,9 +22,8 @@ from stagewise_router.scheduling.step import SchedulerLimits, Step
 
 # How many steps are in flight.
 _DEPTH_DISCOUNT = 0.95  # The depth is rounded up to whole steps. This keeps a noisy 4.1 from becoming 5.
-_SMALLEST_GAP = (
-    0.25  # With no queue, an idle gap below this share of a step stays unfilled, so that steps do not queue.
-)
+# With no queue, an idle gap below this share of a step stays unfilled, so that steps do not queue.
+_SMALLEST_GAP = 0.25
 _EXTRA_DEPTH_WITH_QUEUE = 0.1  # With a queue, throughput comes first. This share of extra steps fills uneven gaps.
 
 # How decodes are divided. Each microbatch reads all the weights, so here the depth is rounded down, unless it is this

@@ -88,6 +88,8 @@ class Scheduler:
         if step:
             self._next_step += 1
             self.in_flight.append(step)
+            for chunk in step.chunks:
+                chunk.request.scheduling.newest_step = step.number
         return step
 
     def expects(self, epoch: int, number: int) -> bool:
@@ -99,6 +101,8 @@ class Scheduler:
         new_tokens: list[NewToken] = []
         first_row = 0
         step = self.in_flight.popleft()
+        if step.is_ahead and not sampled:
+            windows.give_up_skipped(step.chunks[0])
         for chunk in step.chunks:
             request = chunk.request
             request.scheduling.in_flight -= 1
@@ -166,8 +170,7 @@ class Scheduler:
         self.epoch = _NO_EPOCH
         for request in dict.fromkeys(chunk.request for step in dropped for chunk in step.chunks):
             request.scheduling.in_flight = 0
-            request.draft.guesses.clear()
-            request.draft.stale_steps = 0
+            windows.forget_windows(request)
             if request not in self._live:
                 self.cache.release(request)
         for request in list(self.running):
@@ -211,11 +214,10 @@ class Scheduler:
         """Make a step of these chunks, with what it asks of the last stage's drafter, and count its windows."""
         requests = [chunk.request for chunk in chunks]
         asks = {} if self._queued else self.draft_policy.guess_requests(requests, len(self.running))
-        for request, _, _, samples in chunks:
-            if is_ahead and request in asks:
-                asks[request].continues_step = request.draft.newest_step
-            request.draft.newest_step = self._next_step
-            self.draft_counts.count_window(samples, is_ahead)
+        for ask in asks.values():
+            ask.is_ahead = is_ahead
+        for chunk in chunks:
+            self.draft_counts.count_window(chunk.samples, is_ahead)
         return Step(self.epoch, self._next_step, chunks, len(chunks), Work.of(chunks), asks, is_ahead)
 
     def _find_missing_pages(self) -> int | None:

@@ -8,7 +8,7 @@ import contextlib
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from stagewise_proto.limits import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -30,8 +30,11 @@ _HARM_OF_A_WINDOW_AHEAD = 0.15  # It holds up the stream's other windows, by abo
 
 # The drafter on the last stage.
 _TIMED_PASSES = 15  # Its time is the median of so many, since a pass that catches up with a prompt takes longer.
+_FEWEST_TIMED_PASSES = 5
 _GOOD_AGREEMENT = 0.8  # A drafter that agrees too seldom is still tried now and then, if this would be enough.
-_STEPS_BETWEEN_TRIES = 8
+_TOKENS_BETWEEN_TRIES = 8
+_TOKENS_BETWEEN_TIMINGS = 32  # One that is too slow is tried less often, since that costs more.
+_TIMED_GUESSES = 3  # Only the first of them has to catch up with the tokens since the last try.
 _SURE_CHANCE = 0.9  # If look-up is as sure as this, the drafter could add nothing.
 
 
@@ -47,9 +50,9 @@ class DraftPolicy:
         self._sampled_agreement = Agreement()  # Noise makes the drafter's probabilities mean something else.
         self._pass_seconds = deque[float](maxlen=_TIMED_PASSES)
 
-    def time_drafter(self, seconds_a_pass: float) -> None:
-        """Learn how long the drafter takes for a guess."""
-        self._pass_seconds.append(seconds_a_pass)
+    def time_drafter(self, pass_seconds: Iterable[float]) -> None:
+        """Learn from the times of some of the drafter's passes."""
+        self._pass_seconds.extend(pass_seconds)
 
     def receive(self, request: Request, guesses: Sequence[int], probabilities: Sequence[float]) -> None:
         """Take the drafter's guesses at what follows a request's tokens."""
@@ -63,19 +66,15 @@ class DraftPolicy:
             return
         share = min(spare_tokens, MAX_DRAFT_TOKENS) // len(requests)
         for request in filter(_can_draft, requests):
-            worth = self._worth(request, prices)
-            window = Window.of(self._offers(request, share), least_chance=prices.guess / worth)
-            right_guesses = window.right_guesses
-            seconds = prices.draft + len(window.guesses) * prices.guess
-            if self._cache.has_recurrent_group:  # After a miss, the step's right tokens are computed once more.
-                seconds += (1 - window.chance) * (request.unscheduled_tokens + right_guesses) * prices.guess
-            if right_guesses * worth - seconds <= _LEAST_GAIN * worth or not self._send(request, window.guesses):
-                right_guesses = seconds = 0
-            elif request.remote_drafter:
-                seconds += len(window.guesses) * self._drafter_seconds()
-            draft = request.draft
-            draft.recent_tokens = _TRIP_DECAY * draft.recent_tokens + 1 + right_guesses
-            draft.recent_cost = _TRIP_DECAY * draft.recent_cost + 1 + seconds / prices.trip
+            least_chance = prices.guess / self._worth(request, prices)
+            window = Window.of(self._offers(request, share), least_chance)
+            if self._pays(request, window, prices) and self._take_pages(request, window.guesses):
+                _add_guesses(request, window.guesses)
+                drafter_seconds = len(window.guesses) * self._drafter_seconds() if request.remote_drafter else 0
+                extra_trips = (self._seconds(request, window, prices) + drafter_seconds) / prices.trip
+                _note_trip(request, 1 + window.right_guesses, 1 + extra_trips)
+            else:
+                _note_trip(request, 1, 1)
 
     def add_window_ahead(self, request: Request, free_tokens: int) -> int:
         """Give a request that is in flight more guesses, for a step of their own. Return how many, or 0."""
@@ -89,51 +88,61 @@ class DraftPolicy:
         chance = math.prod(guess.chance for guess in (*request.draft.guesses, first.guess))
         rest = Window.of(offers, least_chance=prices.guess / self._worth(request, prices))
         gain = chance * (1 + rest.right_guesses) * prices.token_worth(request)
-        if gain <= _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck or not self._send(request, [first, *rest.guesses]):
-            return 0
-        return 1 + len(rest.guesses)
+        window = [first, *rest.guesses]
+        if gain > _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck and self._take_pages(request, window):
+            _add_guesses(request, window)
+            return len(window)
+        return 0
 
     def guess_requests(self, requests: Sequence[Request], streams: int) -> dict[Request, pb.GuessRequest]:
-        """Say what to ask the drafter for in a step of these requests. `streams` are decoding in all."""
+        """Say what to ask the drafter for in a step of these requests, and take the pages that it will write.
+
+        `streams` is how many requests are running in all.
+        """
         if not self.has_drafter or not (prices := self._prices(requests)):
             return {}
+        asks = {}
+        for request in filter(_needs_the_drafter, requests):
+            if (limits := self._guess_limits(request, prices, len(requests), streams)) is None:
+                continue
+            before_result, after_result = limits
+            end = min(request.scheduling.scheduled + after_result.length, request.token_limit - 1)
+            if end > request.scheduling.scheduled and self._cache.grow(request, end - len(request.tokens)):
+                line = self._agreement(request).line
+                asks[request] = pb.GuessRequest(
+                    stream=request.scheduling.arrival,
+                    previous_step=request.scheduling.newest_step,
+                    end=end,
+                    before_result=before_result,
+                    after_result=after_result,
+                    base_chance=line.base,
+                    chance_per_probability=line.per_probability,
+                )
+        return asks
+
+    def _guess_limits(
+        self, request: Request, prices: DraftPrices, step_size: int, streams: int
+    ) -> tuple[pb.GuessLimit, pb.GuessLimit] | None:
+        """Return how far the drafter should guess before the step's result and after it, or None for not at all."""
         # If the ring holds other microbatches, a stream waits for their drafting too.
-        drafter_seconds = self._drafter_seconds() * min(streams / len(requests), self._cost_model.depth)
-        asks = {request: self._guess_request(request, prices, drafter_seconds, len(requests)) for request in requests}
-        return {request: ask for request, ask in asks.items() if ask}
-
-    def _guess_request(
-        self, request: Request, prices: DraftPrices, drafter_seconds: float, requests: int
-    ) -> pb.GuessRequest | None:
-        look_up = request.look_up.guess(request.tokens, 1)
-        if not _can_draft(request) or (look_up and look_up[0].chance > _SURE_CHANCE):
+        seconds = self._drafter_seconds() * min(streams / step_size, self._cost_model.depth)
+        agreement = self._agreement(request).mean
+        longest = min(self._limits.draft_tokens, MAX_DRAFT_TOKENS // step_size)
+        if prices.speed_up(agreement, seconds, longest) <= 1:
+            # Its agreement and its time are measured only while it guesses, so it gets another try now and then.
+            if prices.speed_up(_GOOD_AGREEMENT, seconds, longest) > 1:
+                return _occasional_try(request, _TOKENS_BETWEEN_TRIES, guesses=1)
+            if streams == 1 and prices.speed_up(_GOOD_AGREEMENT, 0, longest) > 1:
+                return _occasional_try(request, _TOKENS_BETWEEN_TIMINGS, _TIMED_GUESSES)
             return None
-        agreement = self._agreement(request)
-        longest = min(self._limits.draft_tokens, MAX_DRAFT_TOKENS // requests)
-        before = after = pb.GuessLimit(length=1)
-        if prices.speed_up(agreement.mean, drafter_seconds, longest) > 1:
-            # The drafter decides before it sees its next guess, which will be right about as often as any.
-            least_chance = (prices.guess + drafter_seconds) / (agreement.mean * self._worth(request, prices))
-            before = after = pb.GuessLimit(length=longest, chance=min(least_chance, _SURE_CHANCE))
-            if self._sends_ahead(request) and requests == 1:
-                least_ahead = _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck / prices.trip
-                after = pb.GuessLimit(length=2 * longest, chance=least_ahead * before.chance)
-        else:
-            could_pay = prices.speed_up(_GOOD_AGREEMENT, drafter_seconds, longest) > 1
-            if not (could_pay and len(request.tokens) % _STEPS_BETWEEN_TRIES == 0):
-                return None
 
-        end = min(request.scheduling.scheduled + after.length, request.token_limit - 1)
-        if end <= request.scheduling.scheduled or not self._cache.grow(request, end - len(request.tokens)):
-            return None
-        return pb.GuessRequest(
-            stream=request.scheduling.arrival,
-            end=end,
-            before_result=before,
-            after_result=after,
-            base_chance=agreement.line.base,
-            chance_per_probability=agreement.line.per_probability,
-        )
+        # The drafter decides before it sees its next guess, which will be right about as often as any.
+        least_chance = (prices.guess + seconds) / (agreement * self._worth(request, prices))
+        before_result = pb.GuessLimit(length=longest, chance=min(least_chance, _SURE_CHANCE))
+        if step_size > 1 or not self._sends_ahead(request):
+            return before_result, before_result
+        least_chance_ahead = _HARM_OF_A_WINDOW_AHEAD * prices.bottleneck / prices.trip
+        return before_result, pb.GuessLimit(length=2 * longest, chance=least_chance_ahead * before_result.chance)
 
     def _prices(self, requests: Sequence[Request]) -> DraftPrices | None:
         """Return the prices for a step of these requests, or None if it is to have no drafts."""
@@ -149,14 +158,21 @@ class DraftPolicy:
         with contextlib.suppress(Exception):
             yield from merged_guesses(request, max(0, min(room, self._limits.draft_tokens, tokens_to_go - 1)))
 
-    def _send(self, request: Request, window: Sequence[MergedGuess]) -> bool:
-        """Add a window to a request's guesses, if there are free pages. A draft is no reason to preempt anyone."""
-        draft = request.draft
-        if not (self._cache.grow(request, len(draft.guesses) + len(window)) and self._cache.allow_rewind(request)):
-            return False
-        draft.guesses += [merged.guess for merged in window]
-        draft.masks = [merged.mask for merged in window]
-        return True
+    def _seconds(self, request: Request, window: Window, prices: DraftPrices) -> float:
+        """Return the time that a first window is expected to add."""
+        rows = float(len(window.guesses))
+        if self._cache.has_recurrent_group:  # After a miss, the step's right tokens are computed once more.
+            rows += (1 - window.chance) * (request.unscheduled_tokens + window.right_guesses)
+        return prices.draft + rows * prices.guess
+
+    def _pays(self, request: Request, window: Window, prices: DraftPrices) -> bool:
+        saved = (window.right_guesses - _LEAST_GAIN) * self._worth(request, prices)
+        return saved > self._seconds(request, window, prices)
+
+    def _take_pages(self, request: Request, window: Sequence[MergedGuess]) -> bool:
+        """Take the pages for one more window, and say whether they were free. A draft preempts nobody."""
+        guesses = len(request.draft.guesses) + len(window)
+        return self._cache.grow(request, guesses) and self._cache.allow_rewind(request)
 
     def _sends_ahead(self, request: Request) -> bool:
         """Say whether a request may have several windows in flight. A state or a grammar follows only one."""
@@ -172,8 +188,30 @@ class DraftPolicy:
         return self._sampled_agreement if request.sampling.temperature else self._greedy_agreement
 
     def _drafter_seconds(self) -> float:
-        return statistics.median_low(self._pass_seconds) if self._pass_seconds else 0.0
+        """Return the drafter's time for a guess. Until enough passes are timed, it counts as nothing."""
+        return statistics.median_low(self._pass_seconds) if len(self._pass_seconds) >= _FEWEST_TIMED_PASSES else 0.0
 
 
 def _can_draft(request: Request) -> bool:
     return not request.blame.suspect_until  # If a suspect's step fails, its own tokens must be the cause.
+
+
+def _needs_the_drafter(request: Request) -> bool:
+    look_up = request.look_up.guess(request.tokens, 1)
+    return _can_draft(request) and not (look_up and look_up[0].chance > _SURE_CHANCE)
+
+
+def _occasional_try(request: Request, interval: int, guesses: int) -> tuple[pb.GuessLimit, pb.GuessLimit] | None:
+    limit = pb.GuessLimit(length=guesses)
+    return (limit, limit) if len(request.tokens) % interval == 0 else None
+
+
+def _add_guesses(request: Request, window: Sequence[MergedGuess]) -> None:
+    request.draft.guesses += [merged.guess for merged in window]
+    request.draft.masks = [merged.mask for merged in window]
+
+
+def _note_trip(request: Request, tokens: float, cost: float) -> None:
+    """Note the tokens that a request's next trip is expected to give, and its time in trips without a draft."""
+    request.draft.recent_tokens = _TRIP_DECAY * request.draft.recent_tokens + tokens
+    request.draft.recent_cost = _TRIP_DECAY * request.draft.recent_cost + cost

@@ -75,3 +75,21 @@ def drop_guesses(request: Request) -> None:
     if request.draft.guesses:
         request.draft.guesses.clear()
         request.draft.stale_steps = request.scheduling.in_flight
+
+
+def give_up_skipped(chunk: Chunk) -> None:
+    """Make sure that a window which the stages have skipped counts as stale, with all behind it.
+
+    It does already, unless a stage was wrong to skip it. The request then goes on from its last token.
+    """
+    request = chunk.request
+    if not request.draft.stale_steps:
+        request.draft.guesses.clear()
+        request.draft.stale_steps = request.scheduling.in_flight
+        request.scheduling.scheduled = chunk.start
+
+
+def forget_windows(request: Request) -> None:
+    """Note that none of a request's steps will come back."""
+    request.draft.guesses.clear()
+    request.draft.stale_steps = 0

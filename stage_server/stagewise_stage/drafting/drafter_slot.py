@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from stagewise_kernels.tuning.tuner import describe
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.group_kinds import full_group_index
@@ -18,7 +19,7 @@ from stagewise_stage.drafting.guess_service import GuessService
 from stagewise_stage.drafting.local_drafter import LocalDrafter
 from stagewise_stage.drafting.prediction_drafter import PredictionDrafter
 from stagewise_stage.execution.runner import Runner
-from stagewise_stage.hardware.device import OUT_OF_MEMORY
+from stagewise_stage.hardware.device import OUT_OF_MEMORY, exit_if_broken
 from stagewise_stage.loader import config_of
 from stagewise_stage.progress import Progress
 
@@ -78,7 +79,10 @@ class DrafterSlot:
                 is_draft_model = self._runner.loaded.model.role == pb.ModelSpec.ROLE_DRAFT_MODEL
                 kind = DraftModel if is_draft_model else PredictionDrafter
                 self._drafter = kind(self._runner.executor, target.executor)
-        return pb.AllocateReply(fingerprint=reply.fingerprint, loaded=self.describe(reply.loaded))
+        fingerprint = reply.fingerprint
+        if self._drafter:  # A change makes the router forget its cached prefixes.
+            fingerprint += str(self._drafter.failures).encode()
+        return pb.AllocateReply(fingerprint=fingerprint, loaded=self.describe(reply.loaded))
 
     def describe(self, target: pb.LoadReply) -> pb.LoadReply:
         """Return the target's reply, with the drafter added."""
@@ -118,10 +122,17 @@ class DrafterSlot:
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
-        except (StagewiseError, MemoryError, torch.OutOfMemoryError) as error:
+        except Exception as error:
             self._runner = self._drafter = None
-            self._error = str(error) if isinstance(error, StagewiseError) else OUT_OF_MEMORY
+            self._error = _explain(error)
             _log.warning("The drafter cannot be used: %s", self._error)
+            exit_if_broken(self._device)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, StagewiseError):
+        return str(error)
+    return OUT_OF_MEMORY if isinstance(error, MemoryError | torch.OutOfMemoryError) else f"{describe(error)}."
 
 
 def _without_router(request: pb.LoadRequest) -> pb.LoadRequest:

@@ -45,10 +45,10 @@ class GuessService:
 
     def skip_if_stale(self, step: pb.Step) -> bool:
         """Return True if a step only continues guesses that have missed here. It then counts as missed too."""
-        if len(step.guess_requests) != 1 or not step.guess_requests[0].HasField("continues_step"):
+        if len(step.guess_requests) != 1 or not step.guess_requests[0].is_ahead:
             return False
         chain = self._chains.get(step.guess_requests[0].stream)
-        if chain is None or chain.step != step.guess_requests[0].continues_step:
+        if chain is None or chain.step != step.guess_requests[0].previous_step:
             return False
         start, first_token = (int(np.frombuffer(packed, np.int32)[0]) for packed in (step.starts, step.token_ids))
         if (start, first_token) == (chain.position, chain.token):
@@ -91,8 +91,9 @@ class GuessService:
             return chain.wants_more(chain.request.before_result) and self._drafter.is_ready(chain)
 
         while awaited := list(filter(is_awaited, chains)):
+            started = time.perf_counter()
             self._drafter.extend(awaited)
-            report.passes += 1
+            report.pass_seconds.append(time.perf_counter() - started)
         report.chains.extend(chain.message() for chain in chains)
         self._unfinished = [chain for chain in chains if chain.wants_more(chain.request.after_result)]
 
@@ -100,27 +101,23 @@ class GuessService:
         """Check a sequence's guesses against the sampled tokens, as the router will, and begin a chain after them."""
         longest = max(request.before_result.length, request.after_result.length)
         require(longest <= 2 * MAX_DRAFT_TOKENS, "it asks for too many guesses")
-        last_row = int(step.query_lens[: request.sequence + 1].sum()) - 1
-        first_row = last_row + 1 - int(step.query_lens[request.sequence])
-        first = last = int(np.searchsorted(step.rows, first_row))  # These two are indices into `sampled`.
-        while step.rows[last] < last_row and sampled[last] == step.token_ids[step.rows[last] + 1]:
-            last += 1
-
+        kept = _kept_samples(step, request.sequence, sampled)
+        newest = kept[-1]
+        row = int(step.rows[newest])
         seeds = np.frombuffer(step.message.sampling.seeds, np.uint64)
-        row = int(step.rows[last])
         chain = Chain(
             request=request,
-            sampler=Sampler(step.temperatures[last], step.top_ps[last], step.top_ks[last], seeds[last]),
+            sampler=Sampler(step.temperatures[newest], step.top_ps[newest], step.top_ks[newest], seeds[newest]),
             pages=np.append(self._drafter.pages_of(step, request.sequence), np.frombuffer(request.pages, np.int32)),
             end=min(request.end, self._drafter.context),
             step=step.message.number,
-            token=int(sampled[last]),
+            token=int(sampled[newest]),
             position=int(step.positions[row]) + 1,
         )
         earlier = self._chains.pop(request.stream, None)
-        if earlier and earlier.position != step.positions[step.rows[first]]:  # The stream has had steps in between.
-            earlier = None
-        self._drafter.begin(chain, row, earlier, sampled[first : last + 1].tolist())
+        if earlier and (earlier.step, earlier.position) != (request.previous_step, chain.position - len(kept)):
+            earlier = None  # It does not lead up to this step.
+        self._drafter.begin(chain, row, earlier, sampled[kept].tolist())
         self._chains[request.stream] = chain
         if len(self._chains) > _KEPT_CHAINS:
             self._chains.popitem(last=False)
@@ -133,7 +130,21 @@ class GuessService:
         except Exception as error:
             _log.error("The drafter has failed, so this stage goes on without it", exc_info=error)
             self._has_failed = True
+            self._drafter.failures += 1
             self._unreported_error = describe(error)
             self._unfinished = []
             self._chains.clear()
             exit_if_broken(self._device)
+
+
+def _kept_samples(step: CheckedStep, sequence: int, sampled: Ints) -> list[int]:
+    """List the indices into `sampled` of the tokens that a sequence keeps: those up to its first missed guess."""
+    end_row = int(step.query_lens[: sequence + 1].sum())
+    is_own = (end_row - step.query_lens[sequence] <= step.rows) & (step.rows < end_row)
+    kept = []
+    for index in np.flatnonzero(is_own).tolist():
+        kept.append(index)
+        next_row = step.rows[index] + 1
+        if next_row == end_row or sampled[index] != step.token_ids[next_row]:
+            break
+    return kept

@@ -38,6 +38,7 @@ class LocalDrafter(ABC):
         self._target = target
         self._full_group = full_group_index(target.rules.groups)
         self.context = own.rules.limits.context  # It guesses from no position beyond this.
+        self.failures = 0  # After each, it has missed steps, and so its cache no longer goes with the target's.
 
     @abstractmethod
     def follow(self, step: CheckedStep) -> None:
@@ -97,7 +98,8 @@ class LocalDrafter(ABC):
         tokens, log_total = self._own.ops.sample(logits, rows)
         probabilities = (logits.gather(1, tokens[:, None].long())[:, 0] - log_total).exp()
         for chain, token, probability in zip(chains, tokens.tolist(), probabilities.tolist(), strict=True):
-            if np.isnan(probability):
-                raise FloatingPointError("its logits are not finite")
-            chain.guesses.append(token)
-            chain.probabilities.append(probability)
+            if np.isnan(probability):  # This ends only the one chain, since its own request may be the cause.
+                chain.end = 0
+            else:
+                chain.guesses.append(token)
+                chain.probabilities.append(probability)
