@@ -21,6 +21,7 @@ RTX_4090 = Device(857e9, 107e12, step_seconds=0.0005, launch_seconds=0.0003, ste
 # Fitted to steps of 1 to 16 rows on two Zen 3 cores, where a guess of SmolLM2-135M in int4 takes 4.5 ms.
 TWO_CORES, CPU_GUESS_SECONDS = Device(54e9, 175e9, step_seconds=0.001, launch_seconds=0, step_tokens=512), 0.0045
 GPU_GUESS_SECONDS = 0.0014  # Reading Llama-3.2-1B in int4 with an 8-bit head, and the fixed time of a step.
+CPU_STEP_SECONDS = 0.002  # In `check`, the router and gRPC run on the stages' own cores.
 LLAMA_SPLIT = 21, 21, 21, 17
 STAGES, GIGABITS, DELAYS_MS = (2, 4, 8, 16, 32, 64), (1, 10), (0.2, 2, 20)
 # A 24 GB card has room for the cache of 100,000 tokens beside 20 layers.
@@ -116,7 +117,7 @@ def check() -> None:
     flags = SMOL_360M, *PLAIN
     with ring_of(1, *flags, threads=1) as engine:
         single, _, prefill = _rates(engine, 3)
-    device = Device(30e9, 100e9, step_seconds=0.0005, launch_seconds=0, step_tokens=512)
+    device = Device(30e9, 100e9, step_seconds=CPU_STEP_SECONDS, launch_seconds=0, step_tokens=512)
     for _ in range(8):
         modelled = _rates(Ring(SMOL, device, [32], Link(10, 0), CACHE_TOKENS), 1)
         speeds = device.bytes_per_second * single / modelled[0], device.flops * prefill / modelled[2]
