@@ -78,6 +78,7 @@ class RouterSettings:
     chat_template: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    strict_requests: bool = False
     model_defaults: bool = True  # Whether sampling defaults come from the model's generation_config.json.
     sampling_overrides: Mapping[str, float] = field(default_factory=dict)
     seed: int | None = None  # It seeds the series from which requests with no seed of their own get one.

@@ -324,6 +324,14 @@ def _build_settings(
             "The parser that finds reasoning in the model's output. By default the chat template decides it.",
         ),
     ] = None,
+    strict_requests: Annotated[
+        bool,
+        option(
+            "strict-requests",
+            Topic.CHAT,
+            "Refuse a request that has a hint or an unknown field. By default it is served, and the field is named.",
+        ),
+    ] = False,
     generation_config: Annotated[
         GenerationConfig,
         option(
@@ -454,6 +462,7 @@ def _build_settings(
         chat_template=_read_chat_template(chat_template) if chat_template else None,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
+        strict_requests=strict_requests,
         model_defaults=generation_config is GenerationConfig.auto,
         sampling_overrides=_parse_sampling_overrides(override_generation_config),
         seed=seed,
