@@ -18,7 +18,7 @@ class Conversation:
     tools: Sequence[dict[str, Any]] = ()
     tool_choice: str = "auto"  # "auto", "none" or "required". A request that names its tool has "required".
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = None  # A value that `Renderer.nearest_effort` returned.
     add_generation_prompt: bool = True  # Whether the prompt ends by opening a new message of the assistant's.
     continue_final_message: bool = False  # Whether the last message is left open instead.
     response_format: str = "text"
@@ -37,6 +37,10 @@ PromptPart = str | SpecialToken
 
 class Renderer(ABC):
     """Turns a conversation into a prompt. It takes two calls, so that a huge prompt can be refused untokenized."""
+
+    @abstractmethod
+    def nearest_effort(self, effort: str) -> str | None:
+        """Return the reasoning effort that the model applies for a requested one, or None if it has no effect."""
 
     @abstractmethod
     def render(self, chat: Conversation) -> Iterable[PromptPart]:

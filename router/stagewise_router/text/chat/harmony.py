@@ -95,7 +95,7 @@ def _parse_body(state: ParseState, header: str) -> Parsing[None]:
     found = _RECIPIENT.search(header)
     recipient = found[1] if found else ""
     sink = state.add_content
-    if state.tool_names and recipient.startswith(_TOOL_PREFIX):
+    if state.tools and recipient.startswith(_TOOL_PREFIX):
         yield from state.try_calls(_parse_call(state, recipient.removeprefix(_TOOL_PREFIX)))
     elif _REASONING_CHANNEL in header:
         sink = state.add_reasoning

@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from stagewise_proto.errors import StagewiseError
 from stagewise_router.text.chat.conversation import ChatFormatError, Conversation, PromptPart, Renderer
+from stagewise_router.text.chat.efforts import NO_EFFORT, nearest_level
 from stagewise_router.text.template_files import TemplateText
 from stagewise_router.text.tokenizer import Tokenizer
 
@@ -41,6 +42,14 @@ class TemplateRenderer(Renderer):
         self._templates_with_text_arguments = {
             template for template in templates.values() if _takes_arguments_as_text(template, tokenizer)
         }
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """Return the nearest effort that the template has a variable for."""
+        template = self._templates.get("default", "")
+        if "<|channel|>" in template:
+            return nearest_level(effort, ("low", "medium", "high"))
+        is_already_off = effort == NO_EFFORT and "<think>" not in template
+        return effort if is_already_off or _effort_variables(template, effort) else None
 
     def render(self, chat: Conversation) -> Iterable[str]:
         """Return the prompt as one text, in which special tokens appear by name."""
@@ -149,8 +158,4 @@ def _effort_variables(template: str, effort: str | None) -> dict[str, Any]:
         return {}
     should_reason = effort != "none"
     candidates = {"reasoning_effort": effort, "thinking": should_reason, "enable_thinking": should_reason}
-    variables = {name: candidates[name] for name in candidates.keys() & variables_of(template)}
-    is_already_off = not should_reason and "<think>" not in template
-    if not variables and not is_already_off:
-        raise ChatFormatError("This model's reasoning cannot be adjusted. Leave out reasoning_effort.")
-    return variables
+    return {name: candidates[name] for name in candidates.keys() & variables_of(template)}

@@ -147,7 +147,7 @@ def _parse_call_object(state: ParseState, known_tools_only: bool) -> Parsing[Non
 def _parse_name(state: ParseState, known_tools_only: bool) -> Parsing[None]:
     """Read a tool's name as a JSON string, and start its call."""
     name = yield from _parse_value(state.cursor)
-    is_known = isinstance(name, str) and name in state.tool_names
+    is_known = isinstance(name, str) and name in state.tools
     if known_tools_only and not is_known:
         raise MalformedCall
     strict_json.dumps(name)  # This refuses a name that could not be sent to the client.

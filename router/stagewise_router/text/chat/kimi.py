@@ -39,7 +39,7 @@ class KimiFormat(ChatFormat):
         cursor = state.cursor
         sink = state.add_reasoning if start == "reasoning" else state.add_content
         while (yield from cursor.stream_until(OPEN, CLOSE, sink=sink)):
-            if state.tool_names and (yield from cursor.sees(f"{OPEN}call ")):
+            if state.tools and (yield from cursor.sees(f"{OPEN}call ")):
                 yield from state.try_calls(_parse_call(state))
             else:
                 tag: list[str] = []

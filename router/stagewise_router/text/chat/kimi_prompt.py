@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from stagewise_router.text.chat import kimi
 from stagewise_router.text.chat.conversation import ChatFormatError, Conversation, PromptPart, Renderer, SpecialToken
+from stagewise_router.text.chat.efforts import NO_EFFORT, nearest_level
 from stagewise_router.text.tokenizer import Tokenizer
 
 _Json = Mapping[str, Any]
@@ -50,6 +51,10 @@ class KimiRenderer(Renderer):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """Return the nearest of none, low, high and max."""
+        return nearest_level(effort, (NO_EFFORT, *_EFFORTS))
 
     def render(self, chat: Conversation) -> Iterator[PromptPart]:
         """Yield the tools and the effort, the messages, the notices about the reply, and then the reply's opening."""

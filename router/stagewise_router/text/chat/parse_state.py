@@ -1,7 +1,7 @@
 """The events that parsers find in a reply, and the state that they share while they read it."""
 
-from collections.abc import Collection
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from stagewise_router.text.chat.cursor import Cursor, MalformedCall, Parsing
 
@@ -24,8 +24,8 @@ class ParseState:
     shows that it belongs in the reply.
     """
 
-    def __init__(self, tool_names: Collection[str]) -> None:
-        self.tool_names = tool_names  # If there are none, nothing is parsed as a call.
+    def __init__(self, tools: Mapping[str, dict[str, Any]]) -> None:
+        self.tools = tools  # The schema of each tool's arguments. Without tools, nothing is parsed as a call.
         self.cursor = Cursor()
         self.events: list[ReplyEvent] = []
         # What came last. A boundary is the end of the reasoning or of a call.

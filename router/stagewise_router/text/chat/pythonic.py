@@ -81,7 +81,7 @@ def _parse_call(state: ParseState) -> Parsing[None]:
     """Read `name(key=value, ...)`, and report its arguments as a JSON object."""
     cursor = state.cursor
     name = yield from _read_word(cursor)
-    if name not in state.tool_names:  # Prose can look like a list of calls.
+    if name not in state.tools:  # Prose can look like a list of calls.
         raise MalformedCall
     yield from cursor.expect("(")
     state.start_call(name)

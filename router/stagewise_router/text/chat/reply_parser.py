@@ -1,6 +1,7 @@
 """Turns the text of one reply into reasoning, content and tool calls as it arrives."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 from stagewise_router.text.chat.chat_format import ChatFormat, ReplyStart
 from stagewise_router.text.chat.parse_state import ParseState, ReplyEvent
@@ -10,10 +11,10 @@ _PIECE_CHARACTERS = 1024
 
 
 class ReplyParser:
-    """Runs a chat format's parsers over one reply."""
+    """Runs a chat format's parsers over one reply. `tools` has the schema of each callable tool's arguments."""
 
-    def __init__(self, chat_format: ChatFormat, start: ReplyStart, tool_names: Collection[str]) -> None:
-        self._state = ParseState(tool_names)
+    def __init__(self, chat_format: ChatFormat, start: ReplyStart, tools: Mapping[str, dict[str, Any]]) -> None:
+        self._state = ParseState(tools)
         self._parsing = chat_format.parse(self._state, start)
 
     def push(self, text: str, final: bool = False) -> list[ReplyEvent]:

@@ -37,7 +37,7 @@ class TaggedFormat(ChatFormat):
         """Run the reasoning parser, and then the tool parser if the request has tools."""
         if start != "answer":
             yield from _parse_reasoning(state, start)
-        if state.tool_names:
+        if state.tools:
             yield from self._tool_parser.parse(state)
         else:
             yield from state.cursor.stream_until(sink=state.add_content)
