@@ -40,9 +40,15 @@ ActivationDtype = StrEnum("ActivationDtype", "auto int8")
 ExpertLayout = StrEnum("ExpertLayout", "halves interleaved")
 LoadFormat = StrEnum("LoadFormat", "auto dummy")
 GenerationConfig = StrEnum("GenerationConfig", "auto vllm")
-ReasoningParser = StrEnum("ReasoningParser", "none deepseek_r1 deepseek_v3 qwen3 openai_gptoss kimi_k3")
+ReasoningParser = StrEnum(
+    "ReasoningParser",
+    "none deepseek_r1 deepseek_v3 deepseek_v4 qwen3 glm45 glm47 minimax_m2 kimi_k2 nemotron_v3 mistral granite "
+    "openai_gptoss kimi_k3",
+)
 ToolParser = StrEnum(
-    "ToolParser", "none hermes llama3_json llama4_json llama4_pythonic pythonic deepseek_v3 deepseek_v31 openai kimi_k3"
+    "ToolParser",
+    "none hermes llama3_json llama4_json llama4_pythonic pythonic deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 "
+    "qwen3_coder qwen3_xml glm45 glm47 minimax_m2 kimi_k2 mistral granite granite4 openai kimi_k3",
 )
 
 # One origin of a list, whether that is JSON or only has commas. Brackets belong to an origin only around an IPv6 host.

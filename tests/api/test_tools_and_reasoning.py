@@ -249,9 +249,3 @@ def test_the_end_of_a_message_is_not_content(speaker):
     body = reciter.cue(speaker.server, speaker.family.thought + speaker.family.answer.format("Yes."))
     reply = speaker.server.http.post("/v1/chat/completions", json=body | {"include_stop_str_in_output": True})
     assert reply.json()["choices"][0]["message"]["content"] == "Yes."
-
-
-@only("harmony")
-def test_an_effort_that_the_model_lacks_is_refused(speaker):
-    with pytest.raises(openai.BadRequestError, match="low, medium, high"):
-        speaker.create("", reasoning_effort="none")

@@ -10,9 +10,9 @@ from stagewise_router.api import prompts
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.schemas import ChatBody, TokenizeBody
 from stagewise_router.settings import RouterSettings
-from stagewise_router.text.chat.conversation import ChatFormatError
+from stagewise_router.text.chat.efforts import EFFORTS
 from stagewise_router.text.model_text import ModelText
-from support import tiny
+from support import chat_templates, tiny
 
 HELLO = [{"role": "user", "content": "hello"}]
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
@@ -69,20 +69,6 @@ def test_a_parser_that_could_not_apply_is_refused(prepare, template, flags):
 
 
 @pytest.mark.parametrize(
-    "template",
-    [
-        "plain",
-        "{{ tools }}<tool_call><function=",
-        "{{ tools }}<tool_call><arg_key>",
-        f"You have tools. {{{{ messages[0].tools }}}}{DEEPSEEK}",
-    ],
-)
-def test_tools_that_the_model_would_not_see_or_we_could_not_read_are_refused(prepare, template):
-    with pytest.raises(ApiError, match="--tool-call-parser"):
-        prepare(template, tools=TOOLS)
-
-
-@pytest.mark.parametrize(
     "use",
     [
         "arguments | tojson",
@@ -132,7 +118,7 @@ def test_gpt_oss_is_given_every_instruction_and_call(prepare):
         calling("{}", "{}") | {"reasoning": "", "reasoning_content": "Hm "},
         *({"role": "tool", "tool_call_id": str(i), "content": f"r{i}"} for i in (1, 0)),
     ]
-    assert prepare(template, messages=messages)[0] == "one\n\ntwo;hello;Hm f1;r1;f0;r0;"
+    assert prepare(template, messages=messages)[0] == "one;hello;two;Hm f1;r1;f0;r0;"
 
 
 def test_gpt_oss_is_given_results_without_ids_and_calls_without_results(prepare):
@@ -152,16 +138,30 @@ def test_gpt_oss_is_given_results_without_ids_and_calls_without_results(prepare)
         ("{{ enable_thinking }}", "high", "True"),
         ("{{ thinking }} {{ reasoning_effort }}", "none", "False none"),
         ("plain", "none", "plain"),
-        ("plain", "low", None),
-        ("Do some thinking. {{ messages[0].thinking }}<think>", "none", None),
+        ("plain", "low", "plain"),
+        ("Do some thinking. {{ messages[0].thinking }}<think>", "none", "Do some thinking. <think>"),
     ],
 )
-def test_reasoning_effort_is_applied_or_refused(prepare, template, effort, expected):
-    if expected:
-        assert prepare(template, reasoning_effort=effort)[0] == expected
-    else:
-        with pytest.raises(ChatFormatError, match="Leave out reasoning_effort"):
-            prepare(template, reasoning_effort=effort)
+def test_reasoning_effort_is_applied_where_the_template_can(prepare, template, effort, expected):
+    assert prepare(template, reasoning_effort=effort)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("plain", "none - - - - - -"),
+        ("<think></think>", "- - - - - - -"),
+        ("{{ enable_thinking }}", "none minimal low medium high xhigh max"),
+        ("<|channel|>{{ reasoning_effort }}", "low low low medium high high high"),
+        ("{{ thinking }}{{ 'high' if reasoning_effort == 'high' else 'max' }}", "none high high high high max max"),
+        ("{{ 'Think hard.' if reasoning_effort == 'max' }}.", "medium medium medium medium medium max max"),
+        ("{{ {'low': 1, 'high': 2}[reasoning_effort] + 1 }}", "low low low high high high high"),
+        (None, "none low low high high max max"),
+    ],
+)
+def test_the_nearest_effort(tmp_path, template, expected):
+    renderer = chat_templates.load(tmp_path, None if template else "kimi_k3", template).renderer
+    assert " ".join(renderer.nearest_effort(effort) or "-" for effort in EFFORTS) == expected
 
 
 def test_special_tokens_cannot_be_added_to_messages():

@@ -10,7 +10,7 @@ from stagewise_router.text.chat.chat_format import AllowedReply, ReplyStart, Too
 from stagewise_router.text.lark_builder import LarkBuilder
 from stagewise_router.text.model_text import ModelText
 
-# Adds a request's schema, regular expression or list of choices to a grammar, and returns the expression for it.
+# Adds a request's schema, regular expression, choices or own grammar to a grammar, and returns the expression for it.
 _OutputFormat = Callable[[LarkBuilder], str]
 _ANY_OBJECT = {"type": "object"}
 
@@ -44,7 +44,7 @@ def chat_grammar(body: ChatBody, text: ModelText, tools: Sequence[Tool], start: 
     output_format = _output_format(body)
     may_answer = body.tool_choice in ("auto", "none")
     allowed = AllowedReply(
-        tools=[_tool_rule(lark, tool.function, body) for tool in tools],
+        tools=[_tool_rule(tool.function, body) for tool in tools],
         parallel_calls=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice),
         may_answer=may_answer,
         answer_rule=output_format(lark) if may_answer and output_format else None,
@@ -57,10 +57,10 @@ def _is_enforced(function: Function, body: ChatBody) -> bool:
     return function.strict or body.tool_choice != "auto"
 
 
-def _tool_rule(lark: LarkBuilder, function: Function, body: ChatBody) -> ToolRule:
+def _tool_rule(function: Function, body: ChatBody) -> ToolRule:
     # A schema that is not enforced is not compiled either, so a keyword that llguidance lacks cannot fail the request.
     schema = function.arguments_schema() if _is_enforced(function, body) else _ANY_OBJECT
-    return ToolRule(function.name, lark.schema(schema))
+    return ToolRule(function.name, schema)
 
 
 def _output_format(body: GenerationBody) -> _OutputFormat | None:
@@ -73,7 +73,8 @@ def _output_format(body: GenerationBody) -> _OutputFormat | None:
         schemas.append(_ANY_OBJECT)
     patterns = [each for each in (structured.regex, body.guided_regex) if each is not None]
     choices = [each for each in (structured.choice, body.guided_choice) if each is not None]
-    if len(schemas) + len(patterns) + len(choices) > 1:
+    grammars = [each for each in (structured.grammar, body.guided_grammar) if each is not None]
+    if len(schemas) + len(patterns) + len(choices) + len(grammars) > 1:
         raise ApiError("The request gives more than one format for its output. Keep only one.", param="response_format")
     if schemas:
         return lambda lark: lark.schema(_parse_schema(schemas[0]))
@@ -81,6 +82,8 @@ def _output_format(body: GenerationBody) -> _OutputFormat | None:
         return lambda lark: lark.regex(patterns[0])
     if choices:
         return lambda lark: lark.choice(choices[0])
+    if grammars:
+        return lambda lark: lark.grammar(grammars[0])
     return None
 
 

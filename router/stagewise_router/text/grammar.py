@@ -14,6 +14,7 @@ from stagewise_router.text.lark_builder import LarkBuilder
 from stagewise_router.text.tokenizer import Tokenizer
 
 _MAX_ERROR_CHARACTERS = 300  # llguidance's errors can quote the grammar at any length.
+_SCHEMA_ERROR = "failed to compile JSON schema: "
 _MOST_FORCED_TOKENS = 16  # Forced text allows one token for each of its prefixes. Checking more would seldom pay.
 _CHANCE_OF_THE_LONGEST = 0.85  # That the model spells forced text with the longest token, rather than a shorter one.
 
@@ -32,11 +33,17 @@ class GrammarMatcher:
     @property
     def error(self) -> str:
         """Why the matcher cannot go on, or an empty string if it can."""
-        first_line, _, _ = self._matcher.get_error().strip().partition("\n")
+        report = self._matcher.get_error().strip()
+        first_line, _, _ = report.partition("\n")
         if first_line == "NoExtensionBias":
             return "no text matches it"
         # Drop the line and column. They refer to our Lark source, which the client never sees.
-        return re.sub(r"^at \d+\(\d+\): ", "", first_line)[:_MAX_ERROR_CHARACTERS]
+        error = re.sub(r"^at \d+\(\d+\): ", "", first_line)
+        if error.endswith("regex parse error:") and (cause := re.search("^error:(.*)", report, re.MULTILINE)):
+            error += cause[1]
+        if error.startswith(_SCHEMA_ERROR) and re.search("regex parse error|in regex /", error):
+            error = f'the schema\'s keyword "pattern" has a fault: {error.removeprefix(_SCHEMA_ERROR)}'
+        return error[:_MAX_ERROR_CHARACTERS]
 
     def accept(self, token: int) -> None:
         """Advance past a sampled token, and compute the mask for the next one."""

@@ -20,9 +20,11 @@ from stagewise_router.text.chat.tagged import TaggedFormat
 FORMATS = {name: TaggedFormat(parser, has_reasoning=True) for name, parser in tool_parsers.BY_NAME.items()}
 FORMATS |= {"openai": HarmonyFormat(), "kimi_k3": KimiFormat()}
 _STARTS = "answer", "undecided", "reasoning"
-_TOOLS = ["f", "get.time"], []
+_SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "array"}, "note": {"type": ["string", "null"]}}}
+_TOOLS = {"f": _SCHEMA, "get.time": {}}, {}
 _WORDS = [
-    *sorted({marker for chat_format in FORMATS.values() for marker in chat_format.markers}),
+    *sorted({marker for chat_format in FORMATS.values() for marker in chat_format.markers if marker}),
+    *["<parameter=", "</parameter>", "</function>", '<invoke name="', "</invoke>", ' string="false"', "True"],
     *['"name"', '"arguments"', '"parameters"', "null", "NaN", "```json", "```", "to=functions.f", "analysis"],
     *["'''", '"""', "\\u", "\\ud83e", "\\x4", "\\1", "\\0", "\\N{", "\\d", "+1j", "b'", "None", "f(", "if ", "#"],
 ]
@@ -43,7 +45,15 @@ def _seed(name, start, text):
     return bytes([list(FORMATS).index(name), _STARTS.index(start), 0]) + text.encode()
 
 
+_FUNCTIONS = [{"name": "f", "arguments": json.loads(_JSON) | {"note": None}}, {"name": "get.time", "arguments": {}}]
 SEEDS = [
+    # Each family's usual syntax, once after the reasoning and once inside it.
+    *(
+        _seed(name, "reasoning", parser.write(text, _FUNCTIONS))
+        for name, parser in tool_parsers.BY_NAME.items()
+        for text in ("Hm</think>So", "Hm")
+    ),
+    _seed("mistral", "answer", f'[TOOL_CALLS] [{{"name": "f", "arguments": {_JSON}, "id": "a1b2c3d4e"}}]'),
     _seed(
         "hermes", "undecided", f'<think> Hm </think> So <tool_call>{{"name": "f", "arguments": {_JSON}}}</tool_call>'
     ),

@@ -14,6 +14,7 @@ SEEDS = [
     '{"code": "if a < b:\\n\\tprint(\'}\')", "name": "狐 🦊", "arguments": "{}"}'.encode(),
 ]
 _WORDS = ["</tool_call>", "</think>", "<|end|>", "<|python_end|>", "```", "'''", '"""', "&quot;", "name", "\x1b"]
+_WORDS += ["</parameter>", "\n</parameter>\n", "</arg_value>", "[TOOL_CALLS]"]
 
 
 def mutate(data, rng):
@@ -37,7 +38,15 @@ def _replies(arguments, text):
     yield "openai", f"<|end|><|start|>assistant<|channel|>commentary to=functions.f<|message|>{text}"
     if "<|sep|>" not in json.dumps(arguments):  # Kimi's syntax has no way to escape its own marker.
         yield "kimi_k3", _kimi_reply(arguments)
+    yield "granite", f'<|tool_call|>[{{"name": "f", "arguments": {text}}}]'
+    yield "mistral", f"[TOOL_CALLS]f[ARGS]{text}"
+    yield "kimi_k2", f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{text}<|tool_call_end|>"
     if all(key.isidentifier() and key.isascii() for key in arguments):
+        for name in "qwen3_coder", "glm45", "glm47", "minimax_m2", "deepseek_v32":
+            parser = FORMATS[name].tool_parser
+            tags = parser.xml_tags.key_start, parser.xml_tags.call_end
+            if not any(tag in json.dumps(arguments, ensure_ascii=False) for tag in tags):  # Nothing can escape these.
+                yield name, parser.write("", [{"name": "f", "arguments": arguments}])
         yield "pythonic", f"[f({', '.join(f'{key}={value!r}' for key, value in arguments.items())})]"
 
 
@@ -52,7 +61,8 @@ def check(data):
     if not isinstance(arguments, dict) or data.count(b"[") + data.count(b"{") >= 200:
         return False
     text = json.dumps(arguments, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 2]))
+    tools = {"f": {"properties": {key: {"type": "string"} for key in arguments if isinstance(arguments[key], str)}}}
     for name, reply in _replies(arguments, text):
-        events = events_of(ReplyParser(FORMATS[name], "answer", ["f"]), cut(reply, rng, 12))
+        events = events_of(ReplyParser(FORMATS[name], "answer", tools), cut(reply, rng, 12))
         assert calls_in(events) == [("f", arguments)], reply
     return True

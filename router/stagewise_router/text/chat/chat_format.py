@@ -14,10 +14,10 @@ ReplyStart = Literal["reasoning", "undecided", "answer"]
 
 
 class ToolRule(NamedTuple):
-    """A tool that may be called, and the Lark expression that its arguments must match."""
+    """A tool that may be called, and the JSON schema that its arguments must fit."""
 
     name: str
-    arguments: str
+    schema: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,6 @@ class ChatFormat(ABC):
     markers: tuple[str, ...]  # The special tokens that must stay in a reply's text, for `parse` to see.
     stop_markers: tuple[str, ...] = ()  # These end a reply, even if the model's configs do not list them.
     non_stop_markers: tuple[str, ...] = ()  # These do not end a reply, even if the model's configs list them.
-    reasoning_efforts: tuple[str, ...] = ()  # The valid values, for a model whose template does not check them.
-    supports_auto_tools = True  # Whether the model is told of the tools, and can be left to call them or not.
 
     @abstractmethod
     def start_after_prompt(self, prompt_tail: str) -> ReplyStart:

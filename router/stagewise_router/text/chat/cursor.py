@@ -30,6 +30,16 @@ class Cursor:
         """Add text that has just arrived."""
         self._unread += text
 
+    def give_back(self, text: str) -> None:
+        """Undo the taking of `text`, which is what was taken last."""
+        self._unread = text + self._unread
+        remaining = len(text)
+        while self._recorded and remaining > 0:
+            last = self._recorded.pop()
+            if len(last) > remaining:
+                self._recorded.append(last[:-remaining])
+            remaining -= len(last)
+
     def start_recording(self) -> None:
         """Keep the text that is taken from now on, and forget any that was kept before."""
         self._recorded = []
@@ -65,6 +75,18 @@ class Cursor:
             yield
         return self._unread.startswith(literal)
 
+    def sees_any(self, *literals: str) -> Parsing[str]:
+        """Return the first of the literals that comes next, without taking it, or else an empty string."""
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return ""
+
+    def accept_any(self, *literals: str) -> Parsing[str]:
+        """Take and return the first of the literals that comes next, or else return an empty string."""
+        found = yield from self.sees_any(*literals)
+        return self.take(len(found))
+
     def accept(self, literal: str) -> Parsing[bool]:
         """Take `literal` if it comes next, and say whether it did."""
         found = yield from self.sees(literal)
@@ -84,6 +106,14 @@ class Cursor:
         while (yield from self.peek()).isspace():
             spaces += self.take(1)
         return spaces
+
+    def read_word(self) -> Parsing[str]:
+        """Take any white space, and then the name of a tool or an argument. It is empty if something else comes."""
+        yield from self.read_spaces()
+        word = ""
+        while (character := (yield from self.peek())) and (character.isalnum() or character in "_-.:/"):
+            word += self.take(1)
+        return word
 
     def stream_until(self, *markers: str, sink: Sink) -> Parsing[str]:
         """Pass text to `sink` up to the first of the markers, and return that marker without taking it.

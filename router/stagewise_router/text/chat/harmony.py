@@ -9,9 +9,9 @@ An answer is a message in the channel `final`.
 """
 
 import re
-from collections import deque
 from typing import Any
 
+from stagewise_router.text.chat import call_history, turn_order
 from stagewise_router.text.chat.chat_format import AllowedReply, ChatFormat, ReplyStart
 from stagewise_router.text.chat.cursor import MalformedCall, Parsing
 from stagewise_router.text.chat.json_calls import parse_arguments
@@ -30,7 +30,6 @@ _REASONING_CHANNEL = f"{CHANNEL}analysis"
 _ANSWER_CHANNEL = f"{CHANNEL}final"
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 _TOOL_PREFIX = "functions."  # A recipient that starts with this is one of the client's tools.
-_INSTRUCTION_ROLES = "system", "developer"
 
 _Json = dict[str, Any]
 
@@ -41,7 +40,6 @@ class HarmonyFormat(ChatFormat):
     markers = CHANNEL, _MESSAGE, _END, _START, _CALL, _CONSTRAIN
     stop_markers = _RETURN, _CALL
     non_stop_markers = (_END,)
-    reasoning_efforts = "low", "medium", "high"
 
     def start_after_prompt(self, prompt_tail: str) -> ReplyStart:
         """Leave it undecided, because the model chooses the channel of its first message."""
@@ -64,7 +62,7 @@ class HarmonyFormat(ChatFormat):
         options = []
         for tool in allowed.tools:
             header = f"{CHANNEL}commentary to={_TOOL_PREFIX}{tool.name} {_CONSTRAIN}json"
-            options.append(f"{lark.literal(header + _MESSAGE)} {tool.arguments}")
+            options.append(f"{lark.literal(header + _MESSAGE)} {lark.schema(tool.schema)}")
         if allowed.may_answer:
             options.append(f"{lark.literal(_ANSWER_CHANNEL + _MESSAGE)} {answer}")
         reasoning = f"{lark.literal(_REASONING_CHANNEL + _MESSAGE)} {lark.text_through(_END)}"
@@ -72,11 +70,10 @@ class HarmonyFormat(ChatFormat):
         return f"({reasoning} {next_message})? {lark.any_of(options)}"
 
     def for_template(self, messages: list[_Json]) -> list[_Json]:
-        """Rearrange the messages so that gpt-oss's template drops nothing.
-
-        The template reads instructions only from the first message, and only one tool call from each message.
-        """
-        return _split_calls(_merge_instructions(messages))
+        """Rearrange the messages for gpt-oss's template, which reads one opening instruction and one call a message."""
+        leading, rest = turn_order.split_leading_instructions(messages)
+        instructions = [turn_order.joined(leading) | {"role": "system"}] if leading else []
+        return instructions + [_with_thinking(message) for message in call_history.with_one_call_each(rest)]
 
 
 def _parse_header(state: ParseState) -> Parsing[str]:
@@ -113,53 +110,9 @@ def _parse_call(state: ParseState, name: str) -> Parsing[None]:
     state.end_call()
 
 
-def _merge_instructions(messages: list[_Json]) -> list[_Json]:
-    """Join all system and developer messages into one system message at the start."""
-    instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTION_ROLES]
-    others = [each for each in messages if each["role"] not in _INSTRUCTION_ROLES]
-    if not instructions:
-        return others
-    return [{"role": "system", "content": "\n\n".join(instructions)}, *others]
-
-
-def _split_calls(messages: list[_Json]) -> list[_Json]:
-    """Replace each message that has tool calls with one message for each call."""
-    rearranged = []
-    remaining = deque(messages)
-    while remaining:
-        message = remaining.popleft()
-        if not message.get("tool_calls"):
-            rearranged.append(message)
-            continue
-        results = []
-        while remaining and remaining[0]["role"] == "tool":
-            results.append(remaining.popleft())
-        rearranged += _pair_calls_with_results(message, results)
-    return rearranged
-
-
-def _pair_calls_with_results(message: _Json, results: list[_Json]) -> list[_Json]:
-    """Put each of a message's calls just before its result. Calls that have no result come last."""
-    unanswered = list(message["tool_calls"])
-    paired = []
-    for result in results:
-        if unanswered:
-            paired.append(_call_message(_pop_answered_call(unanswered, result)))
-        paired.append(result)
-    paired += [_call_message(call) for call in unanswered]
-    # The template takes the reasoning before a call as `thinking`, and allows no content beside it.
-    texts = message.get("reasoning"), message["content"]
-    paired[0]["thinking"] = "\n".join(text for text in texts if text)
-    return paired
-
-
-def _pop_answered_call(calls: list[_Json], result: _Json) -> _Json:
-    """Remove and return the call whose id the result gives, or else the first call."""
-    for index, call in enumerate(calls):
-        if call["id"] == result.get("tool_call_id"):
-            return calls.pop(index)
-    return calls.pop(0)
-
-
-def _call_message(call: _Json) -> _Json:
-    return {"role": "assistant", "content": "", "thinking": "", "tool_calls": [call]}
+def _with_thinking(message: _Json) -> _Json:
+    """Move the reasoning and the text before a call to `thinking`, beside which the template allows no content."""
+    if not message.get("tool_calls"):
+        return message
+    thinking = "\n".join(text for text in (message.get("reasoning"), message["content"]) if text)
+    return {"role": "assistant", "content": "", "thinking": thinking, "tool_calls": message["tool_calls"]}

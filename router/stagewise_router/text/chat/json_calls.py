@@ -1,5 +1,6 @@
-"""Parses tool calls whose arguments are JSON: those of Hermes, Llama 3 and DeepSeek."""
+"""Parses tool calls whose arguments are JSON: those of Hermes, Granite, Llama 3, Mistral, DeepSeek-V3 and Kimi K2."""
 
+import re
 from typing import Any
 
 from stagewise_router.text.chat import strict_json
@@ -9,6 +10,15 @@ from stagewise_router.text.chat.parse_state import ParseState
 PYTHON_TAG = "<|python_tag|>"
 HERMES_CALL = "<tool_call>"
 HERMES_CALL_END = "</tool_call>"
+GRANITE_CALLS = "<|tool_call|>"
+MISTRAL_CALLS = "[TOOL_CALLS]"
+MISTRAL_CALL_ID = "[CALL_ID]"
+MISTRAL_ARGUMENTS = "[ARGS]"
+KIMI_K2_CALLS = "<|tool_calls_section_begin|>"
+KIMI_K2_CALL = "<|tool_call_begin|>"
+KIMI_K2_ARGUMENTS = "<|tool_call_argument_begin|>"
+KIMI_K2_CALL_END = "<|tool_call_end|>"
+KIMI_K2_CALLS_END = "<|tool_calls_section_end|>"
 # DeepSeek's markers have full-width bars (U+FF5C) in place of "|", and low blocks (U+2581) in place of "_".
 DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
 DEEPSEEK_CALL = "<\uff5ctool\u2581call\u2581begin\uff5c>"
@@ -19,57 +29,97 @@ DEEPSEEK_CALLS_END = "<\uff5ctool\u2581calls\u2581end\uff5c>"
 # The characters that show where a JSON value ends. Outside a string, "<" begins a marker, so the value was left open.
 _SIGNS_INSIDE_STRING = '"', "\\"
 _SIGNS_OUTSIDE_STRING = '"', "{", "}", "[", "]", "<"
+# Models often leave line breaks and tabs in a string unescaped, which JSON does not allow.
+_CONTROL_ESCAPES = {code: strict_json.escape(chr(code)) for code in range(ord(" "))}
 
 
 def parse_hermes(state: ParseState) -> Parsing[None]:
-    """Read text with calls like `<tool_call>{"name": "f", "arguments": {}}</tool_call>` in it."""
-    while (yield from state.cursor.stream_until(HERMES_CALL, sink=state.add_content)):
-        yield from state.try_calls(_parse_hermes_call(state))
+    """Read `<tool_call>{"name": "f", "arguments": {}}</tool_call>`.
 
-
-def _parse_hermes_call(state: ParseState) -> Parsing[None]:
+    The tags may hold several calls, or a list of them. The closing tag may be missing, or follow a brace too many.
+    """
     cursor = state.cursor
     yield from cursor.expect(HERMES_CALL)
-    yield from _parse_call_object(state, known_tools_only=False)
-    yield from cursor.read_spaces()
-    if (yield from cursor.peek()):  # The closing tag may be left out at the end of the reply.
-        yield from cursor.expect(HERMES_CALL_END)
-    state.end_call()
+    yield from _parse_objects_or_list(state)
+    while (yield from cursor.accept("}")):
+        yield from cursor.read_spaces()
+    yield from cursor.accept(HERMES_CALL_END)
+
+
+def parse_granite(state: ParseState) -> Parsing[None]:
+    """Read a list of calls as Granite 3 writes it: after one of two markers, or with no marker at all."""
+    cursor = state.cursor
+    marker = yield from cursor.accept_any(GRANITE_CALLS, HERMES_CALL)
+    yield from _parse_objects_or_list(state, known_tools_only=not marker)
+    yield from cursor.accept(HERMES_CALL_END)
 
 
 def parse_llama3(state: ParseState) -> Parsing[None]:
-    """Read text with calls like `{"name": "f", "parameters": {}}` at its start or after `<|python_tag|>`."""
-    cursor = state.cursor
-    spaces = yield from cursor.read_spaces()
-    state.add_content(spaces)
-    if (yield from cursor.sees("{")):
-        yield from state.try_calls(parse_bare_calls(state))
-    while (yield from cursor.stream_until(PYTHON_TAG, sink=state.add_content)):
-        cursor.take(len(PYTHON_TAG))
-        yield from state.try_calls(parse_bare_calls(state))
+    """Read calls like `{"name": "f", "parameters": {}}`, perhaps after `<|python_tag|>`."""
+    yield from state.cursor.accept(PYTHON_TAG)
+    yield from parse_objects(state, known_tools_only=True)
 
 
-def parse_bare_calls(state: ParseState) -> Parsing[None]:
-    """Read calls that are JSON objects with no marker. Only a known tool's name tells one from any other JSON."""
+def parse_mistral(state: ParseState) -> Parsing[None]:
+    """Read `[TOOL_CALLS]f[ARGS]{}`, or the marker and a list of calls, as Mistral's older models write it."""
     cursor = state.cursor
+    yield from cursor.expect(MISTRAL_CALLS)
+    yield from cursor.read_spaces()
+    if (yield from cursor.peek()) in ("[", "{"):
+        yield from _parse_objects_or_list(state)
+        return
+    name = yield from cursor.read_word()
+    if (yield from cursor.accept(MISTRAL_CALL_ID)):
+        yield from cursor.read_word()
+    yield from cursor.accept(MISTRAL_ARGUMENTS)
+    state.start_call(name)
+    yield from parse_arguments(state)
+    state.end_call()
+
+
+def parse_kimi_k2(state: ParseState) -> Parsing[None]:
+    """Read a section of calls, each of which names its tool in an id like `functions.weather:0`."""
+    cursor = state.cursor
+    yield from cursor.accept(KIMI_K2_CALLS)
     while True:
-        yield from _parse_call_object(state, known_tools_only=True)
+        yield from cursor.expect(KIMI_K2_CALL)
+        call_id = yield from cursor.read_word()
+        yield from cursor.expect(KIMI_K2_ARGUMENTS)
+        state.start_call(re.sub(r":\d+$", "", call_id.removeprefix("functions.")))
+        yield from parse_arguments(state)
+        yield from cursor.expect(KIMI_K2_CALL_END)
         state.end_call()
         yield from cursor.read_spaces()
-        if (yield from cursor.peek()) in (";", ","):
-            cursor.take(1)
+        if (yield from cursor.accept(KIMI_K2_CALLS_END)) or not (yield from cursor.peek()):
+            return
+
+
+def parse_objects(state: ParseState, known_tools_only: bool = False) -> Parsing[None]:
+    """Read calls that are JSON objects. Without a marker, only a known tool's name tells one from any other JSON."""
+    cursor = state.cursor
+    while True:
+        yield from _parse_call_object(state, known_tools_only)
+        state.end_call()
+        yield from cursor.read_spaces()
+        yield from cursor.accept_any(";", ",")
         yield from cursor.read_spaces()
         if not (yield from cursor.sees("{")):
             return
 
 
+def _parse_objects_or_list(state: ParseState, known_tools_only: bool = False) -> Parsing[None]:
+    """Read calls that are JSON objects, with or without square brackets around them."""
+    cursor = state.cursor
+    yield from cursor.read_spaces()
+    is_list = yield from cursor.accept("[")
+    yield from parse_objects(state, known_tools_only)
+    if is_list:
+        yield from cursor.accept("]")
+        yield from cursor.read_spaces()
+
+
 def parse_deepseek(state: ParseState) -> Parsing[None]:
-    """Read text with lists of calls in it, as DeepSeek-V3, R1 or V3.1 writes them."""
-    while (yield from state.cursor.stream_until(DEEPSEEK_CALLS, sink=state.add_content)):
-        yield from state.try_calls(_parse_deepseek_calls(state))
-
-
-def _parse_deepseek_calls(state: ParseState) -> Parsing[None]:
+    """Read a list of calls, as DeepSeek-V3, R1 or V3.1 writes it."""
     cursor = state.cursor
     yield from cursor.expect(DEEPSEEK_CALLS)
     while True:
@@ -137,7 +187,8 @@ def _parse_call_object(state: ParseState, known_tools_only: bool) -> Parsing[Non
         yield from cursor.read_spaces()
         if not (yield from cursor.accept(",")):
             break
-    yield from cursor.expect("}")
+    if not (has_arguments and (yield from cursor.sees(HERMES_CALL_END))):  # Models lose count of the braces.
+        yield from cursor.expect("}")
     if not has_name or not isinstance(arguments, dict):
         raise MalformedCall
     if not has_streamed:
@@ -169,14 +220,15 @@ def _parse_value(cursor: Cursor, sink: Sink | None = None) -> Parsing[Any]:
         return strict_json.loads(scalar)
 
     parts: list[str] = []
+    depth = 0
+    in_string = False
 
     def keep(text: str) -> None:
+        text = text.translate(_CONTROL_ESCAPES) if in_string else text
         parts.append(text)
         if sink:
             sink(text)
 
-    depth = 0
-    in_string = False
     while True:
         signs = _SIGNS_INSIDE_STRING if in_string else _SIGNS_OUTSIDE_STRING
         sign = yield from cursor.stream_until(*signs, sink=keep)

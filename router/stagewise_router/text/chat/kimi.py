@@ -78,7 +78,8 @@ def _tools_element(lark: LarkBuilder, allowed: AllowedReply) -> str:
     call_of_each_tool = []
     for tool in allowed.tools:
         before_index = lark.literal(f'{OPEN}call tool="{tool.name}" index="')
-        call_of_each_tool.append(f"{before_index} {_CALL_INDEX} {after_index} {tool.arguments} {after_arguments}")
+        arguments = lark.schema(tool.schema)
+        call_of_each_tool.append(f"{before_index} {_CALL_INDEX} {after_index} {arguments} {after_arguments}")
     call = lark.any_of(call_of_each_tool)
     calls = f"{call}+" if allowed.parallel_calls else call
     return f"{lark.literal(_opening('tools'))} {calls} {lark.literal(_closing('tools'))}"

@@ -28,6 +28,7 @@ class ParseState:
         self.tools = tools  # The schema of each tool's arguments. Without tools, nothing is parsed as a call.
         self.cursor = Cursor()
         self.events: list[ReplyEvent] = []
+        self.has_reasoned = False
         # What came last. A boundary is the end of the reasoning or of a call.
         self._previous: Literal["nothing", "content", "reasoning", "boundary"] = "nothing"
         self._held_spaces: list[str] = []  # In parts, so that a long run is not copied again for each token.
@@ -42,6 +43,7 @@ class ParseState:
 
     def end_reasoning(self) -> None:
         """Note that the reasoning is over, so that the white space after it is dropped even if it was empty."""
+        self.has_reasoned = True
         self._mark_boundary()
 
     def start_call(self, name: object) -> None:
@@ -91,3 +93,15 @@ class ParseState:
             self._held_spaces = [text[len(trimmed) :]]
         elif continues:
             self._held_spaces.append(text)
+
+
+class TrialState(ParseState):
+    """Reads on from another state's cursor, and keeps apart the events of calls that may turn out not to count."""
+
+    def __init__(self, state: ParseState) -> None:
+        super().__init__(state.tools)
+        self.cursor = state.cursor
+
+    def end_call(self) -> None:
+        """Report that the current call is complete, but keep the cursor's record of its text."""
+        self.events.append(ReplyEvent("call_end"))

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from stagewise_router.text.chat import strict_json
 from stagewise_router.text.chat.cursor import Cursor, MalformedCall, Parsing
-from stagewise_router.text.chat.json_calls import parse_bare_calls
+from stagewise_router.text.chat.json_calls import parse_objects
 from stagewise_router.text.chat.parse_state import ParseState
 
 PYTHON_START = "<|python_start|>"
@@ -36,24 +36,12 @@ _JSON_CONSTANTS: Final = {"true": True, "false": False, "null": None}
 
 
 def parse_pythonic(state: ParseState) -> Parsing[None]:
-    """Read text with a list of calls at its start or after `<|python_start|>`."""
-    cursor = state.cursor
-    spaces = yield from cursor.read_spaces()
-    state.add_content(spaces)
-    if (yield from cursor.peek()) in ("[", "{"):
-        yield from state.try_calls(_parse_calls(state))
-    while marker := (yield from cursor.stream_until(PYTHON_START, PYTHON_END, sink=state.add_content)):
-        cursor.take(len(marker))
-        if marker == PYTHON_START:
-            yield from state.try_calls(_parse_calls(state))
-
-
-def _parse_calls(state: ParseState) -> Parsing[None]:
     """Read a list of calls, or calls as bare JSON objects, which is what Meta's own template asks for."""
     cursor = state.cursor
+    yield from cursor.accept(PYTHON_START)
     yield from cursor.read_spaces()
     if (yield from cursor.sees("{")):
-        yield from parse_bare_calls(state)
+        yield from parse_objects(state, known_tools_only=True)
     else:
         yield from _parse_list(state)
     yield from cursor.read_spaces()
@@ -67,7 +55,7 @@ def _parse_list(state: ParseState) -> Parsing[None]:
     while True:
         yield from cursor.read_spaces()
         if (yield from cursor.sees("{")):
-            yield from parse_bare_calls(state)
+            yield from parse_objects(state, known_tools_only=True)
         else:
             yield from _parse_call(state)
         yield from cursor.read_spaces()
@@ -80,13 +68,13 @@ def _parse_list(state: ParseState) -> Parsing[None]:
 def _parse_call(state: ParseState) -> Parsing[None]:
     """Read `name(key=value, ...)`, and report its arguments as a JSON object."""
     cursor = state.cursor
-    name = yield from _read_word(cursor)
+    name = yield from cursor.read_word()
     if name not in state.tools:  # Prose can look like a list of calls.
         raise MalformedCall
     yield from cursor.expect("(")
     state.start_call(name)
     has_arguments = False
-    while key := (yield from _read_word(cursor)):
+    while key := (yield from cursor.read_word()):
         yield from cursor.expect("=")
         yield from cursor.read_spaces()
         prefix = ", " if has_arguments else "{"
@@ -103,15 +91,6 @@ def _parse_call(state: ParseState) -> Parsing[None]:
     yield from cursor.expect(")")
     state.add_arguments("}" if has_arguments else "{}")
     state.end_call()
-
-
-def _read_word(cursor: Cursor) -> Parsing[str]:
-    """Take the name of a tool or of an argument. It is empty if something else comes next."""
-    yield from cursor.read_spaces()
-    word = ""
-    while (character := (yield from cursor.peek())) and (character.isalnum() or character in "_-.:/"):
-        word += cursor.take(1)
-    return word
 
 
 def _stream_string(state: ParseState) -> Parsing[None]:
@@ -176,6 +155,11 @@ def _read_literal(cursor: Cursor) -> Parsing[Any]:
         elif character in ")]}":
             depth -= 1
         source += cursor.take(1)
+    return python_literal(source)
+
+
+def python_literal(source: str) -> Any:
+    """Return the value of a Python literal, or raise `MalformedCall`."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Python would warn of an unknown escape, in the router's log.
             tree = ast.parse(source.strip(), mode="eval")

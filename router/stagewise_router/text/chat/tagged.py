@@ -1,92 +1,104 @@
-"""The chat format of most families: perhaps reasoning between think tags, and then text with tool calls in it."""
+"""The chat format of most families: perhaps reasoning between tags, and then text with tool calls in it."""
 
-from stagewise_router.text.chat.chat_format import AllowedReply, ChatFormat, ReplyStart
+from typing import Any
+
+from stagewise_router.text.chat import call_ids, xml_grammar
+from stagewise_router.text.chat.chat_format import AllowedReply, ChatFormat, ReplyStart, ToolRule
 from stagewise_router.text.chat.cursor import Parsing
 from stagewise_router.text.chat.parse_state import ParseState
-from stagewise_router.text.chat.tool_parsers import LLAMA3, ToolParser
+from stagewise_router.text.chat.reasoning_tags import THINK_TAGS, ReasoningTags, parse_reasoning
+from stagewise_router.text.chat.tool_parsers import HERMES_LIST, KIMI_K2, ToolParser
 from stagewise_router.text.lark_builder import LarkBuilder
 
-THINK = "<think>"
-THINK_END = "</think>"
+_CALL_INDEX = " /[0-9]{1,5}/ "
 
 
 class TaggedFormat(ChatFormat):
-    """Combines any tool parser with the reasoning parser for think tags. A model may lack either."""
+    """Combines any tool parser with any reasoning parser. A model may lack either."""
 
-    def __init__(self, tool_parser: ToolParser | None, has_reasoning: bool, prompt_lists_tools: bool = True) -> None:
-        self.supports_auto_tools = tool_parser is not None and prompt_lists_tools
-        self._has_reasoning = has_reasoning
-        self._tool_parser = tool_parser or LLAMA3  # A grammar can force any model to write Llama 3's plain JSON.
-        self.markers = (self._tool_parser.start_marker, *self._tool_parser.other_markers)
+    def __init__(self, tool_parser: ToolParser | None, has_reasoning: bool, tags: ReasoningTags = THINK_TAGS) -> None:
+        self.has_own_syntax = tool_parser is not None  # If not, the prompt has to teach the model one.
+        self.tool_parser = tool_parser or HERMES_LIST
+        self.reasoning_tags = tags if has_reasoning else None
+        self.markers = (*self.tool_parser.start_markers, *self.tool_parser.other_markers)
         if has_reasoning:
-            self.markers += (THINK, THINK_END)
+            self.markers += (*tags.starts, *tags.ends)
 
     def start_after_prompt(self, prompt_tail: str) -> ReplyStart:
-        """Look for a think tag at the end of the prompt, where a template opens the reasoning or skips it."""
+        """Look for a tag at the end of the prompt, where a template opens the reasoning or skips it."""
+        tags = self.reasoning_tags
         prompt_tail = prompt_tail.rstrip()
-        if not self._has_reasoning or prompt_tail.endswith(THINK_END):
+        if not tags or prompt_tail.endswith(tags.ends):
             return "answer"
-        return "reasoning" if prompt_tail.endswith(THINK) else "undecided"
+        return "reasoning" if prompt_tail.endswith(tags.starts) else "undecided"
 
     def start_after_message(self, content: str) -> ReplyStart:
-        """Go on with the reasoning if the message leaves a think tag open."""
-        is_open = content.rfind(THINK) > content.rfind(THINK_END)
-        return "reasoning" if self._has_reasoning and is_open else "answer"
+        """Go on with the reasoning if the message leaves it open."""
+        tags = self.reasoning_tags
+        is_open = tags and max(map(content.rfind, tags.starts)) > max(map(content.rfind, tags.ends))
+        return "reasoning" if is_open else "answer"
+
+    def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give Kimi K2's calls the ids that the model itself writes, because it takes a tool's name from them."""
+        return call_ids.numbered(messages) if self.tool_parser is KIMI_K2 else messages
 
     def parse(self, state: ParseState, start: ReplyStart) -> Parsing[None]:
         """Run the reasoning parser, and then the tool parser if the request has tools."""
-        if start != "answer":
-            yield from _parse_reasoning(state, start)
+        cursor = state.cursor
+        syntax = self.tool_parser
+        hidden: tuple[str, ...] = ()
+        if self.reasoning_tags and start != "answer":
+            yield from parse_reasoning(self.reasoning_tags, syntax, state, is_open=start == "reasoning")
+            hidden = self.reasoning_tags.answer_tags if state.has_reasoned else ()
+        call_starts: tuple[str, ...] = ()
         if state.tools:
-            yield from self._tool_parser.parse(state)
-        else:
-            yield from state.cursor.stream_until(sink=state.add_content)
+            call_starts = syntax.start_markers
+            hidden += syntax.hidden_markers
+            state.add_content((yield from cursor.read_spaces()))
+            if (yield from cursor.sees_any(*syntax.opening_brackets)):
+                yield from state.try_calls(syntax.parse_calls(state))
+        while marker := (yield from cursor.stream_until(*call_starts, *hidden, sink=state.add_content)):
+            if marker in hidden:
+                cursor.take(len(marker))
+            if marker in call_starts:
+                yield from state.try_calls(syntax.parse_calls(state))
 
     def grammar(self, lark: LarkBuilder, start: ReplyStart, allowed: AllowedReply) -> str:
         """Return the Lark expression for a whole reply. Its free text cannot be mistaken for a call."""
-        if self._tool_parser.opening_brackets:
-            text = lark.text_not_opening_with(self._tool_parser.opening_brackets)
-        else:
-            text = lark.text_without(self._tool_parser.start_marker)
+        syntax = self.tool_parser
+        text = lark.text_not_opening_with(syntax.opening_brackets) if syntax.opening_brackets else lark.any_text()
+        text = lark.excluding(text, *syntax.start_markers)
         options = self._call_options(lark, allowed, text) if allowed.tools else []
         if allowed.may_answer:
             options.append(allowed.answer_rule or text)
-        if start == "answer":
+        tags = self.reasoning_tags
+        if not tags or start == "answer":
             return lark.any_of(options)
-        reasoning = f'{lark.text_through(THINK_END)} "\\n\\n"?'
+        reasoning = f'{lark.text_through(tags.ends[0])} "\\n\\n"?'
         if start == "undecided":
-            reasoning = f"({lark.literal(THINK)} {reasoning})?"
+            space = f"{lark.literal(tags.space_before)}? " if tags.space_before else ""
+            reasoning = f"({space}{lark.literal(tags.starts[0])} {reasoning})?"
         return f"{reasoning} {lark.any_of(options)}"
 
     def _call_options(self, lark: LarkBuilder, allowed: AllowedReply, text: str) -> list[str]:
-        """Return one Lark expression for each way to enclose the calls. `text` is the expression for free text."""
-        syntax = self._tool_parser
-        call_of_each_tool = []
-        for tool in allowed.tools:
-            head = lark.literal(syntax.before_arguments.replace("NAME", tool.name))
-            call_of_each_tool.append(f"{head} {tool.arguments} {lark.literal(syntax.after_arguments)}")
-        call = lark.any_of(call_of_each_tool)
+        """Return one Lark expression for each way to enclose the calls. `text` is the terminal for free text."""
+        syntax = self.tool_parser
+        call = lark.any_of(self._call(lark, tool) for tool in allowed.tools)
         calls = f"{call} ({lark.literal(syntax.between_calls)} {call})*" if allowed.parallel_calls else call
-
         options = []
         for before, after in syntax.enclosures:
-            option = f"{lark.literal(before)} {calls} {lark.literal(after)}"
-            # Free text may come first only if a special token shows where it ends and the calls begin.
-            opens_with_marker = (before + syntax.before_arguments).startswith(syntax.start_marker)
-            if allowed.free_text and opens_with_marker and lark.is_special_token(syntax.start_marker):
-                option = f"{text}? {option}"
-            options.append(option)
+            opening = lark.literal(before)
+            # Free text may come first only if a marker shows where it ends and the calls begin.
+            if allowed.free_text and before.startswith(syntax.start_markers):
+                opening = lark.any_of([opening, lark.text_then(text, before)])
+            options.append(f"{opening} {calls} {lark.literal(after)}")
         return options
 
-
-def _parse_reasoning(state: ParseState, start: ReplyStart) -> Parsing[None]:
-    """Read the reasoning at the start of a reply, if there is any."""
-    cursor = state.cursor
-    spaces = yield from cursor.read_spaces()
-    has_tag = yield from cursor.accept(THINK)
-    if has_tag or start == "reasoning":
-        marker = yield from cursor.stream_until(THINK_END, sink=state.add_reasoning)
-        cursor.take(len(marker))
-        state.end_reasoning()
-    else:
-        state.add_content(spaces)
+    def _call(self, lark: LarkBuilder, tool: ToolRule) -> str:
+        """Return the Lark expression for one call of a tool."""
+        syntax = self.tool_parser
+        parts = syntax.before_arguments.split("INDEX")
+        head = _CALL_INDEX.join(lark.literal(part.replace("NAME", tool.name)) for part in parts)
+        tags = syntax.xml_tags
+        arguments = xml_grammar.arguments_rule(lark, tags, tool.schema) if tags else lark.schema(tool.schema)
+        return f"{head} {arguments} {lark.literal(syntax.after_arguments)}"

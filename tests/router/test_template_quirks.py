@@ -1,0 +1,190 @@
+"""The exact prompts for templates that cannot show all of a conversation by themselves."""
+
+import json
+import re
+
+import pytest
+
+from stagewise._flags.router_flags import ReasoningParser, ToolParser
+from stagewise_router.text.chat import reasoning_tags, tool_parsers
+from stagewise_router.text.chat.conversation import ChatFormatError
+from support import chat_templates
+from support.chat_templates import TEMPLATES, deepseek, prompt
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tells the tide."}}]
+IDS = "call_" + "a" * 24, "toolu_" + "b" * 24
+ASK = {"role": "user", "content": "Ask"}
+
+
+def calling(count=1, **fields):
+    calls = [{"id": IDS[i], "function": {"name": "tide", "arguments": json.dumps({"n": i})}} for i in range(count)]
+    return {"role": "assistant", "tool_calls": calls} | fields
+
+
+def result(index=0, content=None):
+    return {"role": "tool", "tool_call_id": IDS[index], "content": content or f"R{index}"}
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.fixture
+def render(tmp_path):
+    """A function that returns a family's prompt for some messages."""
+    return lambda family, *messages, **body: prompt(chat_templates.load(tmp_path, family), messages, **body)
+
+
+@pytest.mark.parametrize("family", sorted({*chat_templates.FAMILIES} & tool_parsers.BY_NAME.keys()))
+def test_a_familys_tool_parser_is_detected(tmp_path, family):
+    assert chat_templates.load(tmp_path, family).chat_format.tool_parser is tool_parsers.BY_NAME[family]
+
+
+@pytest.mark.parametrize(
+    ("template", "parser", "tags"),
+    [
+        (TEMPLATES["mistral list"], tool_parsers.MISTRAL_LIST, None),
+        (TEMPLATES["mistral"], tool_parsers.MISTRAL, reasoning_tags.MISTRAL_THINK_TAGS),
+        (TEMPLATES["smollm2"], tool_parsers.HERMES_LIST, None),
+        (TEMPLATES["smollm3"], tool_parsers.HERMES, reasoning_tags.THINK_TAGS),
+        (TEMPLATES["granite"], tool_parsers.GRANITE, reasoning_tags.GRANITE_33_TAGS),
+        ("<|tool_call|> Here is my response:", tool_parsers.GRANITE, reasoning_tags.GRANITE_32_PHRASES),
+        (deepseek("<!DSML!function_calls>"), tool_parsers.BY_NAME["deepseek_v32"], None),
+        (deepseek("<!DSML!tool_calls></think>"), tool_parsers.BY_NAME["deepseek_v4"], reasoning_tags.THINK_TAGS),
+    ],
+    ids=range(8),
+)
+def test_a_variant_is_detected(tmp_path, template, parser, tags):
+    chat_format = chat_templates.load(tmp_path, template=template).chat_format
+    assert (chat_format.tool_parser, chat_format.reasoning_tags) == (parser, tags)
+
+
+def test_the_flags_name_every_parser():
+    assert {*ToolParser} == {"none", "openai", "kimi_k3", *tool_parsers.BY_NAME}
+    assert {"deepseek_v4", "glm45", "granite", "kimi_k2", "minimax_m2", "mistral", "qwen3"} < {*ReasoningParser}
+
+
+def test_a_template_that_takes_one_call_a_message_gets_each_before_its_result(render):
+    call = '<|im_start|>assistant\n{{"name": "tide", "parameters": {{"n": {}}}}}<|im_end|><|start_header_id|>ipython\n'
+    rendered = render("llama3_json", ASK, calling(2), result(1, '{"a":1}'), result(0))
+    assert rendered.endswith(f'{call.format(0)}"R0"{call.format(1)}{{"a":1}}<|im_start|>assistant\n')
+
+
+def test_ids_become_nine_characters_and_still_pair_calls_with_results(render):
+    rendered = render("mistral list", ASK, calling(2, content="Wait."), result(1), result(0))
+    first, second = re.findall(r'"id": "([a-z0-9]{9})"', rendered)
+    assert first != second
+    assert "[/INST]Wait.[TOOL_CALLS][{" in rendered
+    assert rendered.endswith(f"[TOOL_RESULTS]{second} R1[/TOOL_RESULTS][TOOL_RESULTS]{first} R0[/TOOL_RESULTS]")
+
+
+def test_a_template_that_demands_turns_gets_them(render):
+    assert render("mistral", ASK, calling(), result(), ASK, ASK).endswith(
+        "[/TOOL_RESULTS]<|im_start|>assistant\nUnderstood.<|im_end|><|im_start|>user\nAsk\n\nAsk<|im_end|>"
+        "<|im_start|>assistant\n"
+    )
+    assert render("gemma2", said("system", "Rule"), ASK).startswith("<start_of_turn>user\nRule\n\nAsk<end_of_turn>")
+
+
+def test_kimi_k2_sees_ids_as_it_writes_them(render):
+    rendered = render("kimi_k2", ASK, calling(2), result(1), result(0), calling(), result())
+    assert re.findall(r"functions\.tide:(\d)", rendered) == list("011022")
+
+
+def test_results_follow_the_order_of_their_calls_if_the_template_shows_no_ids(render):
+    assert re.findall(r"R\d", render("hermes", ASK, calling(2), result(1), result(0))) == ["R0", "R1"]
+
+
+def test_a_result_is_given_its_tools_name_if_the_template_needs_it(tmp_path):
+    template = TEMPLATES["hermes"].replace("<tool_response>", "{{ 'From ' + m.name }}")
+    assert "From tideR0" in prompt(chat_templates.load(tmp_path, template=template), [ASK, calling(), result()])
+
+
+def test_a_template_that_prints_its_tools_as_python_does_still_gets_arguments_as_a_dict(tmp_path):
+    text = chat_templates.load(tmp_path, template=TEMPLATES["hermes"].replace("tools | tojson", "tools"))
+    assert '"arguments": {"n": 0}' in prompt(text, [ASK, calling(), result()], tools=TOOLS)
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_call_without_text_reaches_a_template_that_would_drop_it(render, content):
+    assert deepseek(
+        '<!Assistant!><!tool^calls^begin!><!tool^call^begin!>function<!tool^sep!>tide\n```json\n{"n": 0}\n```'
+        "<!tool^call^end!><!tool^calls^end!><!tool^output^begin!>R0"
+    ) in render("deepseek_v3", ASK, calling(content=content), result())
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_tools_calls_and_results_are_described_for_a_template_without_them(render, tool_choice):
+    messages = said("system", "Rule"), ASK, calling(), result()
+    system, _, call, response, _ = render("smollm2", *messages, tools=TOOLS, tool_choice=tool_choice).split(
+        "<|im_end|>"
+    )
+    assert system.startswith("<|im_start|>system\nRule\n\n")
+    assert "Tells the tide." in system
+    assert "<tool_call>[" in system
+    assert call == '<|im_start|>assistant\n<tool_call>[{"name": "tide", "arguments": {"n": 0}}]</tool_call>'
+    assert re.fullmatch(r"<\|im_start\|>user\n.*R0.*", response, re.DOTALL)
+
+
+def test_tools_that_cannot_be_called_are_not_described(render):
+    assert render("smollm2", ASK, tools=TOOLS, tool_choice="none") == render("smollm2", ASK)
+
+
+def test_a_model_is_not_asked_for_a_syntax_that_no_parser_reads(render):
+    rendered = render("unknown syntax", ASK, calling(), result(), tools=TOOLS)
+    assert "<do>" not in rendered
+    assert rendered.count("Tells the tide.") == 1
+    assert "<do>" in render("unknown syntax", ASK, calling(), result(), tools=TOOLS, tool_choice="none")
+
+
+def test_gpt_oss_gets_a_default_among_numbers_and_results_as_they_are(render):
+    parameters = {"type": "object", "properties": {"n": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    tools = [{"function": {"name": "tide", "parameters": parameters}}]
+    rendered = render("openai", ASK, calling(2), result(0, '{"a":"b"}'), result(1, "one\ntwo"), tools=tools)
+    assert "n // default: 1;" in rendered
+    assert re.findall("functions<.channel.>commentary<.message.>([^<]*)", rendered) == ['{"a":"b"}', "one\ntwo"]
+
+
+@pytest.mark.parametrize(
+    ("family", "ending"),
+    [
+        ("hermes", "Ask<|im_end|><|im_start|>system\nLate<|im_end|><|im_start|>assistant\n"),
+        ("minimax_m2", "Ask\n\n<system>\nLate\n</system><|im_end|><|im_start|>assistant\n<think>\n"),
+        ("openai", "Ask<|end|><|start|>developer<|message|>Late<|end|><|start|>assistant"),
+    ],
+)
+def test_a_later_instruction_stays_in_its_place(render, family, ending):
+    assert render(family, ASK, said("developer", "Late")).endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("family", "block", "results"),
+    [
+        (
+            "deepseek_v32",
+            "function_calls",
+            "\n\n<function_results>\n<result>R0</result>\n<result>R1</result>\n</function_results>\n\n",
+        ),
+        (
+            "deepseek_v4",
+            "tool_calls",
+            "<!User!><tool_result>R0</tool_result>\n\n<tool_result>R1</tool_result><!Assistant!>",
+        ),
+    ],
+)
+def test_deepseek_is_served_without_a_template(render, family, block, results):
+    messages = said("system", "Rule"), ASK, said("assistant", "Yes") | {"reasoning": "Old"}, ASK
+    start = "<!begin^of^sentence!>Rule<!User!>Ask<!Assistant!></think>Yes<!end^of^sentence!><!User!>Ask<!Assistant!>"
+    assert render(family, *messages) == deepseek(f"{start}</think>")
+    call = (
+        '<!DSML!invoke name="tide">\n<!DSML!parameter name="n" string="false">{}</!DSML!parameter>\n</!DSML!invoke>\n'
+    )
+    calls = f"\n\n<!DSML!{block}>\n{call.format(0)}{call.format(1)}</!DSML!{block}>"
+    rendered = render(family, *messages, calling(2, reasoning="Hm"), result(0), result(1), reasoning_effort="high")
+    assert rendered == deepseek(f"{start}<think>Hm</think>{calls}<!end^of^sentence!>{results}<think>")
+
+
+def test_what_a_template_still_refuses_is_reported(tmp_path):
+    template = TEMPLATES["hermes"] + "{% if messages | length == 9 %}{{ raise_exception('Not nine.') }}{% endif %}"
+    with pytest.raises(ChatFormatError, match="Not nine"):
+        prompt(chat_templates.load(tmp_path, template=template), [ASK] * 9)
