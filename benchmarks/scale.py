@@ -3,7 +3,10 @@
 import argparse
 import itertools
 import statistics
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,33 +109,57 @@ def _rates(engine: Engine, runs: int) -> list[float]:
     return [statistics.median(measure(engine) for _ in range(runs)) for measure in measures]
 
 
-def _checked_rates(engine: Engine, runs: int) -> list[float]:
-    """Add a few streams to the usual rates. Their steps wait as long on arithmetic as on memory, the hardest case."""
-    rates, workloads = _rates(engine, runs), Workloads(10000)
-    return [*rates, statistics.median(workloads.decode(engine, 6, 128, 64) for _ in range(runs))]
-
-
-def check() -> None:
-    """Fit the device's two speeds to one real stage, and predict two."""
-    flags = SMOL_360M, *PLAIN
-    with ring_of(1, *flags, threads=1) as engine:
-        single, _, prefill = _rates(engine, 3)
+def _fitted_core(single: float, prefill: float) -> Device:
+    """Return the device on which one simulated stage has these two speeds."""
     device = Device(30e9, 100e9, step_seconds=CPU_STEP_SECONDS, launch_seconds=0, step_tokens=512)
     for _ in range(8):
-        modelled = _rates(Ring(SMOL, device, [32], Link(10, 0), CACHE_TOKENS), 1)
-        speeds = device.bytes_per_second * single / modelled[0], device.flops * prefill / modelled[2]
-        device = replace(device, bytes_per_second=speeds[0], flops=speeds[1])
-    print(f"One core: {device.bytes_per_second / 1e9:.1f} GB/s and {device.flops / 1e9:.0f} GFLOP/s\n")
-    print("| Delay on each link | single | batch | prefill | 6 streams decoding |\n|---|---|---|---|---|")
-    for delay in 0, 0.01:
-        with ring_of(2, *flags, "--split", "18,14", threads=1, delay=delay) as engine:
-            real = _checked_rates(engine, 3)
-        simulated = _checked_rates(Ring(SMOL, device, [18, 14], Link(10, delay), CACHE_TOKENS), 3)
-        cells = (
-            f"{ours:.1f} / {theirs:.1f} ({ours / theirs - 1:+.0%})"
-            for ours, theirs in zip(simulated, real, strict=True)
-        )
-        print(f"| {1000 * delay:g} ms, simulated / real |", " | ".join(cells), "|", flush=True)
+        ring, workloads = Ring(SMOL, device, [32], Link(10, 0), CACHE_TOKENS), Workloads(20000)
+        bandwidth = device.bytes_per_second * single / workloads.single(ring)
+        device = replace(device, bytes_per_second=bandwidth, flops=device.flops * prefill / workloads.prefill(ring))
+    return device
+
+
+def _fit_while_all_run(engines: Sequence[Engine], workloads: Workloads) -> Device:
+    """Fit a device to unsplit servers with a core each, which all run at once and so share the memory's bandwidth."""
+    with ThreadPoolExecutor(len(engines)) as pool:
+        single = statistics.mean(pool.map(workloads.single, engines))
+        prefill = statistics.mean(pool.map(workloads.prefill, engines))
+    return _fitted_core(single, prefill)
+
+
+def check(rounds: int = 5) -> None:
+    """Predict two real stages from unsplit ones. The machine's speed drifts, so the fit is renewed for each ring.
+
+    A lone stream uses one core at a time, and is predicted from one server alone. The other loads keep both cores
+    busy, and are predicted from two servers side by side. The last of them is the hardest case for the formula, since
+    its steps wait as long on arithmetic as on memory.
+    """
+    flags, workloads = (SMOL_360M, *PLAIN, "--kv-cache-tokens", 8192), Workloads(20000)
+    loads = {"single": workloads.single, "batch": workloads.batch, "prefill": workloads.prefill}
+    loads["6 streams decoding"] = lambda engine: workloads.decode(engine, 6, 128, 64)
+    with ExitStack() as stack:
+        unsplit = [stack.enter_context(ring_of(1, *flags, threads=1)) for _ in range(2)]
+        split = {
+            delay: stack.enter_context(ring_of(2, *flags, "--split", "18,14", threads=1, delay=delay))
+            for delay in (0, 0.01)
+        }
+        for engine in *unsplit, *split.values():
+            engine.generate(workloads.prompts(2, 64), 8)
+        pairs = defaultdict(list)
+        for _, (delay, engine) in itertools.product(range(rounds), split.items()):
+            alone, beside = _fit_while_all_run(unsplit[:1], workloads), _fit_while_all_run(unsplit, workloads)
+            print(f"A core reads {alone.bytes_per_second / 1e9:.1f} GB/s alone,", end=" ")
+            print(f"and {beside.bytes_per_second / 1e9:.1f} beside another.", flush=True)
+            for name, load in loads.items():
+                ring = Ring(SMOL, alone if name == "single" else beside, [18, 14], Link(10, delay), CACHE_TOKENS)
+                ring.generate(workloads.prompts(2, 64), 8)
+                pairs[delay, name].append((load(ring), load(engine)))
+
+    print("\n| Delay on each link |", " | ".join(loads), "|\n|---|---|---|---|---|")
+    for delay in split:
+        errors = [sorted(simulated / real - 1 for simulated, real in pairs[delay, name]) for name in loads]
+        cells = (f"{statistics.median(each):+.0%} ({each[0]:+.0%} to {each[-1]:+.0%})" for each in errors)
+        print(f"| {1000 * delay:g} ms |", " | ".join(cells), "|")
 
 
 def main() -> None:
