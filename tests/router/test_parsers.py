@@ -248,6 +248,8 @@ def test_text_that_only_resembles_a_call(name, reply):
         ({"$ref": "#/$defs/Loop"}, "[1]", [1]),
         ({}, "1.5", 1.5),
         ({}, "NaN", "NaN"),
+        ({}, "1e999", "1e999"),
+        ({"type": "array"}, "...", "..."),
     ],
 )
 def test_a_value_between_tags_gets_its_type_from_the_schema(schema, text, value):

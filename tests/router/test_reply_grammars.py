@@ -239,6 +239,14 @@ def test_a_refusal_names_the_keyword(qwen, schema, keyword):
         qwen.grammars.compile(prepare(qwen, HELLO, tools=tools({"f": schema}), tool_choice="required").grammar)
 
 
+def test_records_inside_records_do_not_multiply(qwen):
+    """With a copy of the values' schema for each key, this one would have 10**30 parts."""
+    schema = {"type": "integer"}
+    for _ in range(30):
+        schema = {"type": "object", "propertyNames": {"enum": list("abcdefghij")}, "additionalProperties": schema}
+    assert accepts(qwen, with_format(qwen, schema), '</think>{"a": {"j": {}}}')
+
+
 @pytest.mark.parametrize(
     "grammar",
     [
@@ -264,9 +272,30 @@ def test_a_clients_grammar_applies_after_the_reasoning(qwen, grammar):
         ("", "cannot be enforced"),
         ("start: " + '"a" ' * 20_000, "over 65536 characters"),
         ("".join(f"r{i} ::= r{i + 1}\n" for i in range(2000)), "over 1000 rules"),
+        ("start: /" + ".?" * 3000 + "/", "over 4096"),
+        ('start: %json {"type": "string", "pattern": "' + ".?" * 3000 + '"}', "over 4096"),
+        ("start: A20\nA0: /.?/\n" + "".join(f"A{i + 1}: A{i} A{i}\n" for i in range(20)), "over 4096"),
+        ("root ::= r20\nr0 ::= .?\n" + "".join(f"r{i + 1} ::= r{i} r{i}\n" for i in range(20)), "over 4096"),
+        ("start: a\na[lazy]: " + "/.?/ " * 3000, "over 4096"),
+        ('start: A\nA: "a" A', "contain themselves"),
+        ('start: a::0x0\na::_: "a"', "parametric"),
     ],
-    ids=range(6),
+    ids=range(13),
 )
 def test_a_clients_grammar_is_refused_with_its_fault(qwen, grammar, message):
     with pytest.raises(GrammarError, match=message):
         qwen.grammars.compile(prepare(qwen, HELLO, guided_grammar=grammar).grammar)
+
+
+def test_a_clients_grammar_may_list_thousands_of_words(qwen):
+    grammar = "root ::= word\nword ::= " + " | ".join(f'"w{i}"' for i in range(5000))
+    assert accepts(qwen, prepare(qwen, HELLO, guided_grammar=grammar), "</think>w4999")
+
+
+def test_a_clients_grammar_cannot_have_forced_text_tokenized_in_advance(qwen):
+    """llguidance would then allow only the token with which the tokenizer itself begins the text."""
+    grammar = '%llguidance {"no_forcing": false}\nstart: "the quick brown fox"'
+    matcher = qwen.grammars.compile(prepare(qwen, HELLO, guided_grammar=grammar).grammar)
+    for token in qwen.tokenizer.encode("</think>t", add_special_tokens=False):
+        matcher.accept(token)
+    assert {"h", "he"} <= {qwen.tokenizer.decode([token]) for token in allowed_tokens(matcher)}

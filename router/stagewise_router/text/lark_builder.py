@@ -14,6 +14,7 @@ _MAX_GRAMMAR_CHARACTERS = 1 << 19  # A larger grammar is refused before any time
 _MAX_PATTERN_CHARACTERS = 4096
 # White space in JSON is fixed, because a model that may add its own can go on doing so for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_OPTIONS = _JSON_STYLE | {"coerce_one_of": True}  # llguidance can enforce `oneOf` only as if it were `anyOf`.
 # With forcing, each mask tokenizes all the text that must follow. For a{999999}, that holds up the event loop for
 # seconds.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -99,15 +100,21 @@ class LarkBuilder:
     def schema(self, schema: dict[str, Any]) -> str:
         """Match JSON, on one line, that fits a client's JSON schema."""
         schema = enforceable(schema)
-        rule = self._define("rule", f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
+        rule = self._define("rule", f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}")
         for pattern in _patterns_in(schema):
             _check_pattern(pattern)
         return rule
 
     def grammar(self, text: str) -> str:
         """Match a client's own grammar, in Lark or GBNF."""
+        lark = client_grammar.as_lark(text)
+        if client_grammar.longest_terminal(lark) > _MAX_PATTERN_CHARACTERS:
+            raise GrammarError(
+                f"A terminal of the grammar stands for a regular expression of over {_MAX_PATTERN_CHARACTERS} "
+                "characters. Shorten it, or make rules of its parts."
+            )
         name = f"client{len(self._client_grammars)}"
-        self._client_grammars.append({"name": name, "lark_grammar": client_grammar.as_lark(text)})
+        self._client_grammars.append({"name": name, "lark_grammar": lark})
         return self._define("rule", f"@{name}")
 
     def regex(self, pattern: str) -> str:

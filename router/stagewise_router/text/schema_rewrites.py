@@ -4,6 +4,7 @@ docs/tools.md lists the constraints that are lost on the way. Any other keyword 
 so that the request is refused with its name.
 """
 
+import itertools
 import re
 import sys
 from typing import Any, Final
@@ -17,29 +18,65 @@ _DROPPED_KEYWORDS: Final = "uniqueItems", "$schema", "discriminator"
 _BOUNDS: Final = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _MAX_QUOTED_CHARACTERS = 100
+# Through `$ref`, many parts of a schema can use one large part. These limits keep the work on it linear.
+_MAX_RECORD_CHARACTERS = 1 << 17
+_MAX_TAG_CANDIDATES = 64  # A union's tag is looked for among this many of each member's first properties.
 
 
 def enforceable(schema: Schema) -> Schema:
     """Return a copy of a client's schema for llguidance to compile."""
-    unions: list[list[Any]] = []
+    return _SchemaRewriter(schema).result()
 
-    def rewrite(part: Any) -> Any:
+
+class _SchemaRewriter:
+    """Rewrites one schema."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._unions: list[list[Any]] = []  # The members of each `oneOf`.
+        self._record_values: Schema = {}  # New definitions, so that all keys of a record share one for their values.
+        self._record_characters = 0
+
+    def result(self) -> Schema:
+        """Return the rewritten schema."""
+        rewritten = self._rewrite(self._root)
+        if not isinstance(rewritten, dict):
+            raise GrammarError('No value fits the schema, because its keyword "not" excludes them all. Correct it.')
+        if self._record_values and isinstance(definitions := rewritten.get("$defs", {}), dict):
+            rewritten["$defs"] = definitions | self._record_values
+        _require_tags(self._unions, rewritten)
+        return rewritten
+
+    def _rewrite(self, part: Any) -> Any:
         if not isinstance(part, dict):
             return part
         if part.get("not") == {}:  # Zod writes this for a value that must be absent.
             return False
-        part = map_subschemas(_without_unenforceable(_with_listed_keys(part, schema)), rewrite)
-        if isinstance(part.get("oneOf"), list) and "anyOf" not in part:
-            part["anyOf"] = part.pop("oneOf")
-            unions.append(part["anyOf"])
+        part = map_subschemas(_without_unenforceable(part), self._rewrite)
+        if isinstance(part.get("oneOf"), list):
+            self._unions.append(part["oneOf"])
+        if "propertyNames" in part:
+            names = _followed(part.pop("propertyNames"), self._root)
+            if "properties" not in part and "patternProperties" not in part:
+                part |= self._keywords_for_keys(names, part.get("additionalProperties", True))
         return part
 
-    rewritten = rewrite(schema)
-    if not isinstance(rewritten, dict):
-        raise GrammarError('No value fits the schema, because its keyword "not" excludes them all. Correct it.')
-    for members in unions:
-        _require_tags(members, rewritten)
-    return rewritten
+    def _keywords_for_keys(self, names: Schema, values: Any) -> Schema:
+        """Return the keywords that enforce a record's `propertyNames`, if that lists its keys or has a pattern."""
+        keys = [names["const"]] if "const" in names else names.get("enum")
+        self._record_characters += len(str(keys or names.get("pattern", "")))
+        if self._record_characters > _MAX_RECORD_CHARACTERS:
+            raise GrammarError(
+                f'The keys in "propertyNames" have over {_MAX_RECORD_CHARACTERS} characters. List fewer.'
+            )
+        if isinstance(keys, list):
+            definition = f"stagewise_record_values{len(self._record_values)}"
+            self._record_values[definition] = values
+            properties = {key: {"$ref": f"#/$defs/{definition}"} for key in keys if isinstance(key, str)}
+            return {"properties": properties, "additionalProperties": False}
+        if isinstance(names.get("pattern"), str) and not _looks_around(names):
+            return {"patternProperties": {names["pattern"]: values}, "additionalProperties": False}
+        return {}
 
 
 def _without_unenforceable(schema: Schema) -> Schema:
@@ -53,7 +90,7 @@ def _without_unenforceable(schema: Schema) -> Schema:
     members = kept.get("anyOf")
     if isinstance(members, list) and any(isinstance(each, dict) and each.get("type") == "number" for each in members):
         # Pydantic's Decimal is a number, or a string whose pattern looks ahead. The number alone will do.
-        kept["anyOf"] = [each for each in members if not _looks_around(each)]
+        kept["anyOf"] = [False if _looks_around(each) else each for each in members]
     if _looks_around(kept):
         pattern = kept.pop("pattern")
         if "format" not in kept:  # Zod gives both for an email address and the like. The format stands in for it.
@@ -69,39 +106,25 @@ def _looks_around(schema: Any) -> bool:
     return isinstance(pattern, str) and bool(_LOOK_AROUND.search(pattern))
 
 
-def _with_listed_keys(schema: Schema, root: Schema) -> Schema:
-    """Replace `propertyNames`. A record's keys are enforced if they are listed or have a pattern."""
-    if "propertyNames" not in schema:
-        return schema
-    schema = dict(schema)
-    names = _followed(schema.pop("propertyNames"), root)
-    if "properties" in schema or "patternProperties" in schema:
-        return schema
-    values = schema.get("additionalProperties", True)
-    keys = [names["const"]] if "const" in names else names.get("enum")
-    if isinstance(keys, list):
-        return schema | {"properties": {str(key): values for key in keys}, "additionalProperties": False}
-    if isinstance(names.get("pattern"), str) and not _looks_around(names):
-        return schema | {"patternProperties": {names["pattern"]: values}, "additionalProperties": False}
-    return schema
-
-
-def _require_tags(members: list[Any], root: Schema) -> None:
-    """Make the members of a tagged union require their tag. Pydantic leaves a tag optional if it has a default."""
-    objects = [_followed(member, root) for member in members]
-    objects = [each for each in objects if isinstance(each.get("properties"), dict)]
-    tags_of_each = [_constant_properties(each) for each in objects]
-    shared_tags = set.intersection(*tags_of_each) if len(objects) > 1 else set()
-    for each in objects:
+def _require_tags(unions: list[list[Any]], root: Schema) -> None:
+    """Make the members of each tagged union require their tag. Pydantic leaves a tag optional if it has a default."""
+    tagged: dict[int, tuple[Schema, set[str]]] = {}  # Each member with its tags, by its identity.
+    for members in unions:
+        objects = [each for member in members if isinstance((each := _followed(member, root)).get("properties"), dict)]
+        if len(objects) > 1 and (shared_tags := set.intersection(*map(_tag_candidates, objects))):
+            for each in objects:
+                _, tags = tagged.setdefault(id(each), (each, set()))
+                tags.update(shared_tags)
+    for each, tags in tagged.values():
         required = each.get("required", [])
-        if shared_tags and isinstance(required, list):
-            each["required"] = [*required, *(tag for tag in sorted(shared_tags) if tag not in required)]
+        if isinstance(required, list):
+            each["required"] = [*required, *(tag for tag in sorted(tags) if tag not in required)]
 
 
-def _constant_properties(schema: Schema) -> set[str]:
+def _tag_candidates(schema: Schema) -> set[str]:
     """Return the names of an object's properties that have a fixed value, or one of a few."""
-    properties = schema["properties"].items()
-    return {name for name, each in properties if isinstance(each, dict) and each.keys() & {"const", "enum"}}
+    properties = itertools.islice(schema["properties"].items(), _MAX_TAG_CANDIDATES)
+    return {name for name, each in properties if isinstance(each, dict) and ("const" in each or "enum" in each)}
 
 
 def _followed(schema: Any, root: Schema) -> Schema:

@@ -1,5 +1,6 @@
 """Finds the parts of a JSON schema: the schemas inside it, and those that it refers to."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Final
 from urllib.parse import unquote
@@ -9,6 +10,7 @@ Schema = dict[str, Any]
 # The keywords whose value is a schema or a list of schemas, and those whose value maps names to schemas.
 _HOLD_SCHEMAS: Final = "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"
 _HOLD_NAMED_SCHEMAS: Final = "properties", "patternProperties", "$defs", "definitions"
+_INDEX = re.compile("[0-9]{1,9}")
 
 
 def map_subschemas(schema: Schema, change: Callable[[Any], Any]) -> Schema:
@@ -28,11 +30,12 @@ def referenced(reference: object, root: Schema) -> Any:
         return None
     target: Any = root
     for step in reference.split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, dict):
+        if isinstance(target, dict):
+            target = target.get(unquote(step).replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return None
-        target = target.get(unquote(step).replace("~1", "/").replace("~0", "~"))
     return target
 
 

@@ -8,10 +8,14 @@ from stagewise_router.text.schema_walk import Schema, referenced
 
 _TYPE_NAMES: Final = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _ALL_TYPES: Final = frozenset([*_TYPE_NAMES.values(), "null"])
-_MAX_PARTS = 64  # Replies are parsed on the event loop, so no more of a schema's unions and references are followed.
+# Replies are parsed on the event loop. So a schema's unions and references are followed only until their keywords,
+# members, listed values and the characters of their patterns add up to this.
+_MAX_SIZE = 4096
+_SIZED_KEYWORDS: Final = "$ref", "anyOf", "oneOf", "type", "enum", "pattern"
 _NOTES: Final = frozenset(["title", "description", "default", "examples", "deprecated", "$defs", "definitions"])
 # Escapes and classes of characters, in which a sign does not have its usual meaning.
 _LITERAL_SIGNS = re.compile(r"\\.|\[\^?(?:\\.|[^\]\[\\])*\]", re.DOTALL)
+_ANCHOR_OR_BACK_REFERENCE = re.compile(r"\\[bBAzZ1-9]")
 
 
 class ValueType(NamedTuple):
@@ -57,14 +61,19 @@ def alternatives(schema: Any, root: Schema) -> list[Schema] | None:
     """Return the members of a schema's unions, with references followed, or None if it is too intricate for that."""
     found = []
     pending: list[tuple[Any, Schema]] = [(schema, {})]  # Each part, with the keywords of the unions around it.
-    for _ in range(_MAX_PARTS):
-        if not pending:
-            return found
+    size = 0
+    while pending:
         part, outer = pending.pop()
         if part is False:
             continue
         part = {} if part is True else part
-        if not isinstance(part, dict) or any(part[key] != outer[key] for key in (part.keys() & outer.keys()) - _NOTES):
+        if not isinstance(part, dict):
+            return None
+        size += _size_of(part) + _size_of(outer)
+        if size > _MAX_SIZE:
+            return None
+        repeated = (part.keys() & outer.keys()) - _NOTES
+        if repeated - {"type"} or (repeated and part["type"] != outer["type"]):  # One would override the other.
             return None
         part = outer | part
         keyword = next((each for each in ("$ref", "anyOf", "oneOf", "allOf") if each in part), None)
@@ -75,14 +84,16 @@ def alternatives(schema: Any, root: Schema) -> list[Schema] | None:
         if not isinstance(members, list) or (keyword == "allOf" and len(members) != 1):
             return None
         pending += [(member, part) for member in reversed(members)]
-    return None
+    return found
 
 
 def whole_text_pattern(pattern: str) -> str | None:
     """Return a regular expression for the whole of any text that a schema's `pattern` is found in.
 
-    The result is None if the pattern has anchors that do not simply enclose it.
+    The result is None if the pattern has anchors that do not simply enclose it, or refers back to a group.
     """
+    if _ANCHOR_OR_BACK_REFERENCE.search(pattern):
+        return None
     signs = _LITERAL_SIGNS.sub("x", pattern)
     starts = signs.startswith("^")
     ends = signs.endswith("$")
@@ -109,7 +120,13 @@ def _types_of(schema: Schema) -> frozenset[str]:
     values = listed_values(schema)
     if values is None:
         return types
-    return frozenset(_type_name(value) for value in values if ValueType(types, ()).allows(value))
+    one_of_each_type = {type(value): value for value in values}.values()
+    return frozenset(_type_name(value) for value in one_of_each_type if ValueType(types, ()).allows(value))
+
+
+def _size_of(schema: Schema) -> int:
+    lengths = (len(value) for keyword in _SIZED_KEYWORDS if isinstance(value := schema.get(keyword), list | str))
+    return 1 + len(schema) + sum(lengths)
 
 
 def _can_be_bare(schema: Schema) -> bool:

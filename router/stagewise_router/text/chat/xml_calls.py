@@ -190,17 +190,22 @@ def _decode(text: str, expected: ValueType) -> Any:
     """Return the value that a text stands for. If it has none of the expected types, that is left to the client."""
     may_be_string = "string" in expected.types
     try:
-        value = strict_json.loads(text)
+        value = _json_or_python(text, tries_python=not may_be_string or text == "None")
+        strict_json.dumps(value)  # This refuses a value that could not be sent to the client.
     except MalformedCall:
-        if may_be_string and text != "None":
-            return text
-        try:
-            value = python_literal(text)  # Qwen's template shows the model True, False and None.
-        except MalformedCall:
-            return text
+        return text
     if isinstance(value, str):
         return text if expected.bare_strings else value
     return text if may_be_string and not expected.allows(value) else value
+
+
+def _json_or_python(text: str, tries_python: bool) -> Any:
+    try:
+        return strict_json.loads(text)
+    except MalformedCall:
+        if not tries_python:
+            raise
+    return python_literal(text)  # Qwen's template shows the model True, False and None.
 
 
 def _stream_string(tags: XmlTags, state: ParseState) -> Parsing[None]:
