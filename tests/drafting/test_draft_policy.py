@@ -11,6 +11,7 @@ from scale import CPU_GUESS_SECONDS, GPU_GUESS_SECONDS, LLAMA_70B_AWQ, LLAMA_SPL
 from simulator import Link
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
+from stagewise_router.scheduling.cost_model import CostModel, FittedPrices, Prices
 from stagewise_router.scheduling.step import DrafterKind
 from support.schedulers import make_scheduler
 
@@ -46,6 +47,16 @@ def test_slow_first_passes_do_not_end_drafting(slow_passes):
 
 def drafting_scheduler(stages=3):
     return make_scheduler(stages, tokens=64, pages=400, draft_tokens=2, drafter=DrafterKind.DRAFT_MODEL)
+
+
+def test_nothing_is_drafted_while_a_decode_seems_to_cost_nothing(monkeypatch):
+    only_prompts_cost = Prices(step=0, token=0, context=0, pair=0, ragged=1)
+    monkeypatch.setattr(CostModel, "prices", lambda _: FittedPrices(only_prompts_cost, only_prompts_cost))
+    scheduler = drafting_scheduler()
+    scheduler.add(request := Request([1, 2, 3] * 3, SamplingParams(5)))
+    while scheduler.schedule():
+        finish_oldest(scheduler)
+    assert (request.finish_reason, scheduler.draft_counts.windows) == ("length", 0)
 
 
 def finish_oldest(scheduler, skipped=False, token_cost=0):

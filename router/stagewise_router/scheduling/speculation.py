@@ -148,8 +148,10 @@ class DraftPolicy:
         """Return the prices for a step of these requests, or None if it is to have no drafts."""
         if not self._limits.draft_tokens or not 0 < len(requests) <= MAX_DRAFTING_REQUESTS:
             return None
-        prices = self._cost_model.prices()
-        return DraftPrices.of(requests, prices) if prices else None
+        if not (fitted := self._cost_model.prices()):
+            return None
+        prices = DraftPrices.of(requests, fitted)
+        return prices if prices.trip > 0 else None  # A fit to a few prompts alone can make a decode seem free.
 
     def _offers(self, request: Request, room: int) -> Iterator[MergedGuess]:
         """Yield a request's next guesses, as many as one window may have."""
