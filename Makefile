@@ -8,6 +8,7 @@ CUDA_INSTALLED := .venv-cuda/.installed
 CUDA_PINS := torch==2.14.1 triton==3.8.0
 # The tests start hundreds of processes, which should neither fight for cores nor each compile the source anew.
 TEST_ENV := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+NPM_CLIENTS := @openai/codex @anthropic-ai/claude-code ai @ai-sdk/openai @ai-sdk/anthropic zod
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/stagewise_proto/v1/*.proto
 
@@ -55,7 +56,8 @@ fuzz: $(INSTALLED)
 
 clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[clients]'
-	$(BIN)/pytest tests/clients/check_clients.py $(ARGS)
+	npm install --prefix build/clients --no-audit --no-fund $(NPM_CLIENTS)
+	$(BIN)/pytest tests/clients/check_*.py $(ARGS)
 
 models: $(INSTALLED)
 	$(TEST_ENV) $(BIN)/pytest -rP --timeout 1800 tests/parity/check_*.py $(ARGS)

@@ -110,6 +110,9 @@ _IGNORED: Final = {
         switches="""enable-auto-tool-choice enable-chunked-prefill enable-reasoning enable-prompt-tokens-details
         enable-request-id-headers async-scheduling enable-fault-tolerance""",
     ),
+    **_ignored(
+        "requests are always served by their priority, and then in order of arrival", values="scheduling-policy"
+    ),
     **_ignored("code in a model repository never runs", switches="trust-remote-code", values="code-revision"),
     **_ignored(
         "plugins never run, so --tool-call-parser and --reasoning-parser must name built-in parsers",
@@ -308,7 +311,6 @@ _REFUSED: Final = {
         values="watermark-config aux-output-config",
         unless={"logprobs-mode": "raw_logprobs"},
     ),
-    **_refused("requests are served in order of arrival", unless={"scheduling-policy": "fcfs"}),
     **_refused(
         "each other host runs `stagewise node`, and one runs `stagewise router`",
         switches="headless",

@@ -79,7 +79,8 @@ def test_an_assistant_turn_may_have_no_content(client, tokenizer):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "assistant", "content": None}]
     reply = client.chat.completions.create(messages=[*HELLO, *turns], max_completion_tokens=2, **GREEDY)
-    plain = [*HELLO, *[{"role": "assistant", "content": ""}] * 2]
+    written_out = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'  # The template itself shows no calls.
+    plain = [*HELLO, {"role": "assistant", "content": written_out}, {"role": "assistant", "content": ""}]
     assert reply.usage.prompt_tokens == len(
         tokenizer.apply_chat_template(plain, add_generation_prompt=True)["input_ids"]
     )
@@ -168,8 +169,7 @@ def test_chat_without_max_tokens_runs_to_the_context_limit(client):
         ("completions", {"prompt": [True]}, "list of token ids"),
         ("completions", {"prompt": ["a", [5]]}, "a list of either"),
         ("completions", {"prompt": [5] * 2048}, "maximum context length is 2048 tokens. The prompt has 2048 tokens"),
-        ("completions", {"prompt": [5] * 2040, "max_tokens": 9}, "ask for 8 tokens at most"),
-        ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens: Input should be greater than or equal to 0"),
+        ("completions", {"prompt": "a", "max_tokens": -2}, "max_tokens: Input should be greater than or equal to -1"),
         ("completions", {"prompt": "a", "temperature": -1}, "temperature"),
         ("completions", {"prompt": "a", "logprobs": 21}, "less than or equal to 20"),
         ("completions", {"prompt": "a", "n": 257}, "n: Input should be less than or equal to 256"),
@@ -182,7 +182,6 @@ def test_chat_without_max_tokens_runs_to_the_context_limit(client):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "images and other media",
         ),
-        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "no tools here"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     ],
     ids=lambda value: str(value)[:30],

@@ -31,7 +31,8 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 TEMPLATE = (
     "{{ mood }}{{ reasoning_effort }}"
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}{% for m in messages %}{{ m.role }}: "
-    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function.arguments | tojson }}{% endfor %} "
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function.name }}"
+    "{{ call.function.arguments | tojson }}{% endfor %} "
     "{% endfor %}assistant: "
 )
 
@@ -238,7 +239,7 @@ def test_a_tool_round_trip_whole_and_streamed(server, client):
     tokens = server.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
     assert chat(client, messages, tools=TOOLS, max_tokens=2).usage.prompt_tokens == len(tokens)
     prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
-    assert f"<tool_call>{json.dumps(arguments, ensure_ascii=False)} tool: high" in prompt
+    assert f"<tool_call>tide{json.dumps(arguments, ensure_ascii=False)} tool: high" in prompt
 
 
 def test_a_required_call(client):
@@ -294,5 +295,5 @@ def test_messages_as_clients_send_them(server):
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == (
         "system: the\ndog system: the\ndog user: the\ndog assistant: the\ndog "
-        "assistant: <tool_call>{} tool: the\ndog assistant: "
+        "assistant: <tool_call>tide{} tool: the\ndog assistant: "
     )

@@ -22,7 +22,7 @@ CALL = CHAT | {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls"
 POSTS = [
     ("/v1/completions", COMPLETION | {"logprobs": 2, "echo": True, "prompt_logprobs": 1}),
     ("/v1/completions", COMPLETION | STREAM),
-    ("/v1/completions", COMPLETION | {"max_tokens": -1}),
+    ("/v1/completions", COMPLETION | {"temperature": -1}),
     ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 2}),
     ("/v1/chat/completions", CHAT | STREAM),
     ("/v1/chat/completions", CALL),

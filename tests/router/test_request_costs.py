@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from stagewise_proto.v1 import router_pb2
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router.api import generation_routes, intake, json_limits, prompts, serializers
+from stagewise_router.api import generation_routes, grpc_input, intake, json_limits, prompts, serializers
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.choice import Piece, PieceCollector
 from stagewise_router.api.json_blocks import json_fragments, next_block
@@ -100,9 +100,9 @@ def complete(router, monkeypatch):
     async def receive_body(request):
         yield await request.body()
 
-    monkeypatch.setattr(generation_routes, "receive_body", receive_body)
+    monkeypatch.setattr(intake, "receive_body", receive_body)
     app, routes = FastAPI(), APIRouter()
-    generation_routes.add_generation_routes(routes, router)
+    generation_routes.add_generation_routes(routes, intake.Intake(router, is_strict=False))
     app.include_router(routes)
 
     async def complete(**body):
@@ -125,7 +125,10 @@ def spy(monkeypatch, owner, name):
 
 
 def generation(router, **body):
-    return intake.new_generation(router, CompletionBody.parse(json.dumps(body).encode()))
+    generation, _ = intake.Intake(router, is_strict=False).new_generation(
+        CompletionBody.parse(json.dumps(body).encode())
+    )
+    return generation
 
 
 def random_json(generator, depth=0):
@@ -261,10 +264,10 @@ def test_no_parsing_hashing_or_formatting_of_a_long_prompt_runs_on_the_loop(comp
 
 
 def test_a_grpc_prompt_is_measured_before_it_is_copied(router, monkeypatch):
-    calls = spy(monkeypatch, intake, "parse_body")
+    calls = spy(monkeypatch, intake.Intake, "parse")
     request = router_pb2.GenerateRequest(prompt=router_pb2.Prompt(token_ids=[5] * CONTEXT))
     with pytest.raises(ApiError, match="maximum context length"):
-        asyncio.run(intake.generation_from_grpc(router, request))
+        asyncio.run(grpc_input.generation_from_grpc(router, request))
     assert not calls
 
 

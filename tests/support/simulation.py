@@ -4,7 +4,7 @@ import itertools
 import random
 from array import array
 from collections import Counter, defaultdict, deque
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.engine import wire
@@ -87,6 +87,7 @@ class Simulation:
         self.random = generator = random.Random(seed)
         spans = {WINDOW: generator.choice([1, 6, 8, 13]), CHUNK: generator.choice([6, 8, 16])}
         self.groups = [pb.CacheGroup(kind=kind, span=spans.get(kind, 0)) for kind in MIXES[seed % len(MIXES)]]
+        self.priorities = generator.choice([[0], [-1, 0, 0, 1]])
         self.epoch = 1
         self.new_stages()
         self.scheduler = Scheduler(self.limits, self.cache, self.epoch)
@@ -130,6 +131,7 @@ class Simulation:
         prompt = generator.choice(self.prefixes)[: generator.randint(0, 24)]
         prompt += [generator.randrange(2) for _ in range(generator.randint(1, 6))]
         sampling = SamplingParams(generator.randint(1, LONGEST - len(prompt)), stop_token_ids=frozenset([STOP]))
+        sampling = replace(sampling, priority=generator.choice(self.priorities))
         request = Request(prompt, sampling, generator.choice(["", "", "salt"]))
         self.live[request] = solo_run(request)
         if generator.random() < 0.03:  # With a salt of its own, or it might find the place cached.

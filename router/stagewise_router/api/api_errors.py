@@ -24,20 +24,15 @@ class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
+        # A message may quote a lone surrogate, which UTF-8 cannot encode.
+        self.message = message.encode(errors="backslashreplace").decode()
         kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body: dict[str, Any] = {
-            "error": {
-                # A message may quote a lone surrogate, which UTF-8 cannot encode.
-                "message": message.encode(errors="backslashreplace").decode(),
-                "type": kind,
-                "param": param,
-                "code": code,
-            }
-        }
+        self.body: dict[str, Any] = {"error": {"message": self.message, "type": kind, "param": param, "code": code}}
 
-    def response(self) -> JSONResponse:
-        """Return the HTTP response that reports this error."""
-        return JSONResponse(self.body, self.status, _HEADERS_OF_STATUS.get(self.status))
+    def response(self, body: dict[str, Any] | None = None) -> JSONResponse:
+        """Return the HTTP response that reports this error. An API with another shape than OpenAI's gives `body`."""
+        return JSONResponse(body or self.body, self.status, _HEADERS_OF_STATUS.get(self.status))
 
 
 # These need handlers of their own. Starlette raises again whatever reaches the handler for `Exception`.
@@ -49,10 +44,6 @@ def translate(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case HTTPException():
-            return ApiError(
-                f"{error.detail}. /docs lists the routes, such as POST /v1/chat/completions.", error.status_code
-            )
         case ChatFormatError():
             return ApiError(str(error), param="messages")
         case GrammarError():

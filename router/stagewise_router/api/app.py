@@ -3,17 +3,24 @@
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
 
 from stagewise_proto import VERSION
 from stagewise_router.api import dashboard
-from stagewise_router.api.access import check_key
+from stagewise_router.api.access import key_of
+from stagewise_router.api.anthropic.anthropic_errors import anthropic_error
+from stagewise_router.api.anthropic.anthropic_routes import MESSAGES_PATH, add_anthropic_routes
 from stagewise_router.api.api_errors import EXPECTED_ERRORS, translate
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.generation_routes import add_generation_routes
 from stagewise_router.api.http_input import add_body_schemas
+from stagewise_router.api.ignored_fields import IGNORED_HEADER
+from stagewise_router.api.intake import Intake
+from stagewise_router.api.missing_routes import missing_route
 from stagewise_router.api.model_routes import add_model_routes
 from stagewise_router.api.monitoring_routes import add_probe_routes, add_status_routes
 from stagewise_router.api.reply_schemas import add_reply_schemas
+from stagewise_router.api.responses.response_routes import add_response_routes
 from stagewise_router.router import Router
 
 
@@ -31,12 +38,15 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
             allow_origins=settings.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after", IGNORED_HEADER],
         )
 
     protected = _routes_behind_key(settings.api_keys)
-    add_generation_routes(protected, router)
-    add_model_routes(protected, router)
+    intake = Intake(router, settings.strict_requests)
+    add_generation_routes(protected, intake)
+    add_response_routes(protected, intake)
+    add_anthropic_routes(protected, intake)
+    add_model_routes(protected, intake)
     add_status_routes(protected, router)
     app.include_router(protected)
 
@@ -53,11 +63,17 @@ def _routes_behind_key(api_keys: tuple[str, ...]) -> APIRouter:
         return APIRouter()
 
     async def authorize(request: Request) -> None:
-        check_key(api_keys, request.headers.get("authorization", ""))
+        key_of(request, api_keys)
 
     # HTTPBearer checks nothing here. It makes the page at /docs ask for the key.
     return APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(authorize)])
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return translate(error).response()
+    """Answer any failure, in the shape that the clients of the request's route expect."""
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):  # Starlette raises these when no route matches.
+        failure = missing_route(request.method, path, error.status_code)
+    else:
+        failure = translate(error)
+    return failure.response(anthropic_error(failure) if path.startswith(MESSAGES_PATH) else None)

@@ -1,11 +1,15 @@
-"""The base of every request body. An option that the server cannot honour is refused, never ignored."""
+"""The base of every request body.
+
+A field that would change the result and cannot be honoured is refused. Any other unknown field is kept, so that
+`ignored_fields` can report it.
+"""
 
 import json
-from collections.abc import Callable, Iterable
-from typing import Any, Final, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Final, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, ValidationError, WrapValidator, model_validator
 
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.json_limits import JsonTally
@@ -14,22 +18,9 @@ from stagewise_router.api.prompt_checks import context_exceeded
 Json = dict[str, Any]
 
 _ERRORS_COMPARED = 4  # A union fails with one error for each of its types. Later errors are about other fields.
-_MAX_PARAM_CHARACTERS = 200  # The name of an unknown field is the client's own text, of any length.
-_MAX_FIELDS = 256  # Each unknown field makes an error, and describing many thousands would hold the GIL for long.
+_MAX_PARAM_CHARACTERS = 200  # A key of `logit_bias` is the client's own text, of any length.
+_MAX_FIELDS = 256  # Validating an object with many thousands would hold the GIL for long.
 _VALUES_BEYOND_CONTEXT = 1 << 19  # A body has room for a whole context of token ids, and for this many more values.
-# Client libraries send these options by default. At these values they change nothing, so they count as absent.
-_NEUTRAL_VALUES: Final[dict[str, tuple[Any, ...]]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "priority": (0,),
-    "tools": ([],),
-    "tool_choice": ("auto",),
-}
 
 
 def _keep_objects(value: object, validate: Callable[[object], object]) -> object:
@@ -63,18 +54,36 @@ def json_object(text: str) -> Json | None:
 
 
 class Body(BaseModel):
-    """A JSON object in a request. Types are not coerced, unknown fields are refused, and null means absent."""
+    """A JSON object in a request. Types are not coerced, and null means absent."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    # The fields of other servers that would change the result, and that this one cannot honour.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    # Client libraries send some fields by default. At these values they change nothing, so they count as absent.
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_null_and_neutral_fields(cls, fields: Any) -> Any:
+    def _sift_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         if len(fields) > _MAX_FIELDS:
             raise ValueError(f"An object has {len(fields)} fields, over the limit of {_MAX_FIELDS}")
-        return {name: value for name, value in fields.items() if value not in (None, *_NEUTRAL_VALUES.get(name, ()))}
+        neutral = cls.neutral_values
+        given = {name: value for name, value in fields.items() if value not in (None, *neutral.get(name, ()))}
+        if refused := cls.unsupported.intersection(given):
+            raise ApiError(f"{min(refused)} is not supported. Leave it out.", param=min(refused))
+        return given
+
+    def ignored_fields(self) -> Iterator[str]:
+        """Yield the name of each field that has no effect, at any depth, such as `tools.cache_control`."""
+        yield from self.model_extra or ()
+        for name, value in vars(self).items():
+            for inner in value if isinstance(value, list) else [value]:
+                if not isinstance(inner, Body):
+                    break
+                yield from (f"{name}.{field}" for field in inner.ignored_fields())
 
     @classmethod
     def parse(cls, body: bytes, max_model_len: int = 0) -> Self:
@@ -90,16 +99,58 @@ class Body(BaseModel):
             raise ApiError(f"The body is not valid JSON: {error}.{remedy}") from error
         if not isinstance(fields, dict):
             raise ApiError("The body must be a JSON object.")
+        return cls.from_fields(fields)
+
+    @classmethod
+    def from_fields(cls, fields: Json) -> Self:
+        """Validate a parsed object, or raise a 400 that says what is wrong with it."""
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             raise _explain(error) from error
 
 
+class Echoed(Body):
+    """A part of a conversation. Clients send replies back with fields of their own, which are not worth a report."""
+
+    def ignored_fields(self) -> Iterator[str]:
+        """Yield nothing."""
+        yield from ()
+
+
+class LeftOut(Body):
+    """A tool or a part of a conversation that only its makers' servers can use, such as a hosted web search."""
+
+    type: str
+
+    def ignored_fields(self) -> Iterator[str]:
+        """Yield its type."""
+        yield self.type
+
+
+def by_type(usual: str, *others: str) -> Discriminator:
+    """Return what picks an object's class by its `type`, which is `usual` if absent. Any unlisted type is "other"."""
+
+    def tag_of(value: Any) -> str:
+        kind = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or usual
+        return str(kind) if kind in (usual, *others) else "other"
+
+    return Discriminator(tag_of)
+
+
 class ModelBody(Body):
     """A whole request, which may name the model that it is for."""
 
     model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_numbers_as_integers(cls, fields: Any) -> Any:
+        """Accept 16.0 where an integer is wanted, as JSON Schema does. Many programs keep every number as a float."""
+        if not isinstance(fields, dict):
+            return fields
+        whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
+        return fields | whole if whole else fields
 
 
 def _as_utf8(body: bytes) -> bytes:
@@ -125,8 +176,6 @@ def _explain(error: ValidationError) -> ApiError:
     faults = error.errors(include_input=False)[:_ERRORS_COMPARED]
     fault = max(faults, key=lambda each: len(each["loc"]))
     param = ".".join(map(str, fault["loc"]))[:_MAX_PARAM_CHARACTERS]
-    if fault["type"] == "extra_forbidden":
-        return ApiError(f"{param} is not supported. Leave it out.", param=param)
     message = fault["msg"].removeprefix("Value error, ")
     if param:
         return ApiError(f"{param}: {message}.", param=param)

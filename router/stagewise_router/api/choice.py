@@ -71,6 +71,7 @@ class Choice:
     wants_tokens: bool  # False with max_tokens 0. Every request samples one token, which is then dropped.
     stops_after_call: bool  # Whether the first complete tool call ends the choice.
     generated: int = 0
+    reasoning_tokens: int = 0  # How many had been generated when the last reasoning was found.
     finished: bool = False
     _characters: int = 0
     _has_call: bool = False
@@ -111,7 +112,9 @@ class Choice:
             return finish_reason
         for event in self.parser.push(text, final=finish_reason is not None):
             events.append(event)
-            if event.kind == "call_end":
+            if event.kind == "reasoning":
+                self.reasoning_tokens = self.generated
+            elif event.kind == "call_end":
                 self._has_call = True
                 if self.stops_after_call:
                     return "stop"

@@ -14,12 +14,14 @@ from fastapi import FastAPI, Request
 from pydantic.json_schema import models_json_schema
 from starlette.types import Message
 
+from stagewise_router.api.anthropic.anthropic_body import MessagesBody
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json, ModelBody
 from stagewise_router.api.connections.body_budget import BodyBudget, BodyShare
+from stagewise_router.api.responses.responses_body import ResponsesBody
 from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 
-_BODIES = CompletionBody, ChatBody, TokenizeBody, DetokenizeBody
+_BODIES = CompletionBody, ChatBody, ResponsesBody, MessagesBody, TokenizeBody, DetokenizeBody
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 _CHECKS_PER_LAG = 5  # A stalled upload wakes this often in `crowded_lag_seconds`, to see whether others wait for it.
 

@@ -1,65 +1,83 @@
 """Takes a request from its bytes to a generation that is ready to run, with none of that work on the event loop."""
 
-import json
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from stagewise_proto.v1 import router_pb2 as pb
+from fastapi import Request
+
 from stagewise_router.api import prompts
-from stagewise_router.api.api_errors import ApiError
-from stagewise_router.api.body import Json, ModelBody
+from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
-from stagewise_router.api.http_input import check_model
-from stagewise_router.api.prompt_checks import check_message_count, check_prompt_length
-from stagewise_router.api.schemas import MAX_STOP_STRINGS, ChatBody, CompletionBody
+from stagewise_router.api.http_input import check_model, receive_body
+from stagewise_router.api.ignored_fields import IgnoredFields
+from stagewise_router.api.prompt_checks import check_output_room
+from stagewise_router.api.reply import Reply
+from stagewise_router.api.schemas import ChatBody, CompletionBody, SamplingFields
+from stagewise_router.engine.streams import request_id
 from stagewise_router.router import Router
 
 _Body = TypeVar("_Body", bound=ModelBody)
+_Result = TypeVar("_Result")
 
 
-def parse_body(router: Router, schema: type[_Body], data: bytes) -> _Body:
-    """Parse and validate a body, and check that it names the served model or none. Call it on a thread."""
-    body = schema.parse(data, router.serving().engine.pipeline.max_model_len)
-    if body.model:
-        check_model(body.model, router.settings.model_names)
-    return body
+class Intake:
+    """The steps that all routes share. Those that are not coroutines can be slow, so call them through `on_thread`."""
 
+    def __init__(self, router: Router, is_strict: bool) -> None:
+        self.router = router
+        self.ignored = IgnoredFields(is_strict)
 
-def new_generation(router: Router, body: ChatBody | CompletionBody) -> Generation:
-    """Tokenize and hash a request's prompts, and make its choices. Call it on a thread."""
-    serving = router.serving()
-    prepared = prompts.prepare(body, serving.text, serving.engine.pipeline.max_model_len)
-    return Generation(serving, body, prepared, router.settings.prefix_caching)
+    @property
+    def max_model_len(self) -> int:
+        """The context length."""
+        return self.router.serving().engine.pipeline.max_model_len
 
+    async def admit(self, request: Request, new_reply: Callable[[bytes, str], Awaitable[Reply]]) -> Reply:
+        """Receive a request that generates, and return the reply that `new_reply` makes from its body and its id."""
+        # If the ring cannot serve or the queue is full, refuse the request before any time goes into its body.
+        self.router.serving().engine.check_room()
+        async with receive_body(request) as data:
+            reply = await new_reply(data, request_id(request.headers.get("x-request-id")))
+            await reply.generation.compile_grammar()
+        return reply
 
-async def generation_from_grpc(router: Router, request: pb.GenerateRequest) -> Generation:
-    """Return the generation for a gRPC call, ready to run."""
+    async def on_thread(self, body_bytes: int, work: Callable[[], _Result]) -> _Result:
+        """Do some work for a body of this size, on one of the threads for such bodies."""
+        return await self.router.serving().text.threads.read(body_bytes, work)
 
-    def read() -> Generation:
-        return new_generation(router, _as_http_body(router, request))
+    def parse(self, schema: type[_Body], data: bytes) -> _Body:
+        """Parse and validate a body, and check that it names the served model or none."""
+        body = schema.parse(data, self.max_model_len)
+        if body.model:
+            check_model(body.model, self.router.settings.model_names)
+        return body
 
-    return await router.serving().text.threads.read(request.ByteSize(), read)
+    def new_generation(
+        self, body: ChatBody | CompletionBody, original: SamplingFields | None = None
+    ) -> tuple[Generation, dict[str, str]]:
+        """Tokenize and hash a request's prompts, and make its choices. Also return the header for ignored fields.
 
+        If `body` is a translation from another API, `original` is what the client sent.
+        """
+        original = original or body
+        serving = self.router.serving()
+        prepared = prompts.prepare(body, serving.text, self.max_model_len)
+        longest = max(map(len, prepared.prompts))
+        if self.ignored.is_strict:
+            check_output_room(longest, body.output_limit, self.max_model_len)
+        adjusted = (original.own_name(name) for name in self._adjusted_fields(body, longest))
+        headers = self.ignored.report(itertools.chain(adjusted, original.ignored_fields()))
+        return Generation(serving, body, prepared, self.router.settings.prefix_caching), headers
 
-def _as_http_body(router: Router, request: pb.GenerateRequest) -> ChatBody | CompletionBody:
-    """Validate a gRPC request by turning it into the HTTP request that means the same.
+    def count_tokens(self, chat: ChatBody) -> int:
+        """Return the length of a chat request's prompt, even if it overflows the context."""
+        return len(prompts.tokenize_messages(chat, self.router.serving().text, self.max_model_len))
 
-    Its lists are measured first, since copying one holds the GIL.
-    """
-    prompt = request.prompt
-    given = [field for field in (prompt.text, prompt.token_ids, prompt.messages) if field]
-    if len(given) != 1:
-        raise ApiError("Give the prompt one of text, token_ids and messages.")
-    max_model_len = router.serving().engine.pipeline.max_model_len
-    if len(request.stop) > MAX_STOP_STRINGS:
-        raise ApiError(f"stop has {len(request.stop)} strings. Give at most {MAX_STOP_STRINGS} items.", param="stop")
-    # The message's other fields have the names of the HTTP API's options.
-    fields: Json = {field.name: value for field, value in request.ListFields() if field.name != "prompt"}
-    fields |= {"stop": list(request.stop), "cache_salt": prompt.cache_salt}
-    if prompt.messages:
-        check_message_count(len(prompt.messages), max_model_len)
-        fields["messages"] = [{"role": each.role, "content": each.content} for each in prompt.messages]
-        return parse_body(router, ChatBody, json.dumps(fields).encode())
-    if prompt.token_ids:
-        check_prompt_length(len(prompt.token_ids), None, max_model_len)
-    fields["prompt"] = prompt.text or list(prompt.token_ids)
-    return parse_body(router, CompletionBody, json.dumps(fields).encode())
+    def _adjusted_fields(self, body: ChatBody | CompletionBody, prompt_tokens: int) -> Iterator[str]:
+        """Yield the hints that this model can follow only in part, or not at all."""
+        if prompt_tokens + (body.output_limit or 0) > self.max_model_len:
+            yield "max_tokens"
+        text = self.router.serving().text
+        if isinstance(body, ChatBody) and prompts.applied_effort(body, text) != body.reasoning_effort:
+            yield "reasoning_effort"

@@ -1,19 +1,19 @@
 """The messages and tools of a chat request. Each `for_template` returns one as chat templates expect it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from stagewise_router.api.body import UNCOPIED, Body, Json, ModelBody, json_object
+from stagewise_router.api.body import UNCOPIED, Body, Echoed, Json, ModelBody, json_object
 
-_MAX_TOOLS = 512  # This bounds the time that goes into a request's prompt and grammar.
-_ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+MAX_TOOLS = 512  # This bounds the time that goes into a request's prompt and grammar.
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
 class Function(Body):
     """A function that the model may call. With `strict`, its arguments always fit the schema in `parameters`."""
 
-    name: _ToolName
+    name: ToolName
     description: str = ""
     parameters: Annotated[Json | None, UNCOPIED] = None
     strict: bool = False
@@ -28,12 +28,21 @@ class Function(Body):
 class Tool(Body):
     """An entry of `tools`."""
 
+    is_listed: ClassVar[bool] = True  # Whether the prompt's list of tools has it.
+
     type: Literal["function"] = "function"
     function: Function
 
     def for_template(self) -> Json:
         """Return the tool with only the fields that the client gave."""
-        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True)}
+        given = self.function.model_dump(include=set(Function.model_fields), exclude_unset=True)
+        return {"type": self.type, "function": given}
+
+
+class UnlistedTool(Tool):
+    """A tool that a message describes, partway through a conversation. Listing it would change the cached prefix."""
+
+    is_listed = False
 
 
 class FunctionName(Body):
@@ -47,12 +56,6 @@ class NamedChoice(Body):
 
     type: Literal["function"] = "function"
     function: FunctionName
-
-
-class Echoed(Body):
-    """A part of a conversation. It allows unknown fields, because clients send replies back with their own added."""
-
-    model_config = ConfigDict(extra="allow")
 
 
 class CalledFunction(Echoed):
@@ -81,11 +84,24 @@ class ToolCall(Echoed):
 class Message(Echoed):
     """One message of a conversation. Its `content` is a string or a list of text parts."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _functions_as_tools(cls, fields: Any) -> Any:
+        """Translate OpenAI's older form of a call or of its result. It has no ids, so the name stands for one."""
+        if not isinstance(fields, dict):
+            return fields
+        if fields.get("role") == "function":
+            return fields | {"role": "tool", "tool_call_id": f"call_{fields.get('name')}"}
+        if isinstance(function := fields.get("function_call"), dict) and not fields.get("tool_calls"):
+            call = {"id": f"call_{function.get('name')}", "function": function}
+            return fields | {"function_call": None, "tool_calls": [call]}
+        return fields
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json] | None)
     @classmethod
@@ -119,8 +135,10 @@ def _text_of_part(part: Any) -> str:
 class ChatFields(ModelBody):
     """The fields that make up a chat prompt, which /v1/chat/completions and /tokenize share."""
 
+    unsupported = frozenset(["chat_template", "documents"])
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
     add_generation_prompt: bool = True
     continue_final_message: bool = False

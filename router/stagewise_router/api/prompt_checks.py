@@ -25,14 +25,18 @@ def check_message_count(messages: int, max_model_len: int) -> None:
         raise context_exceeded(max_model_len, problem, "messages")
 
 
-def check_prompt_length(tokens: int, max_tokens: int | None, max_model_len: int) -> None:
-    """Refuse a prompt of this many tokens if it is empty, or leaves no room for its output."""
+def check_prompt_length(tokens: int, max_model_len: int) -> None:
+    """Refuse a prompt of this many tokens if it is empty, or leaves no room for any output."""
     if not tokens:
         raise ApiError("The prompt is empty. It needs at least one token.", param="prompt")
-    room = max_model_len - tokens
-    if room <= 0:
+    if tokens >= max_model_len:
         problem = f"The prompt has {tokens} tokens, which leaves no room for output. Shorten it."
         raise context_exceeded(max_model_len, problem)
+
+
+def check_output_room(tokens: int, max_tokens: int | None, max_model_len: int) -> None:
+    """Refuse a prompt of this many tokens if `max_tokens` more do not fit the context."""
+    room = max_model_len - tokens
     if max_tokens and max_tokens > room:
         problem = (
             f"The prompt has {tokens} tokens and {max_tokens} more are asked for. "

@@ -10,7 +10,7 @@ from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import check_embedded_json
 from stagewise_router.api.messages import ChatFields, NamedChoice, Tool
 from stagewise_router.api.prompt_checks import check_message_count, check_prompt_length
-from stagewise_router.api.schemas import MAX_CHOICES, ChatBody, CompletionBody
+from stagewise_router.api.schemas import MAX_CHOICES, NO_LIMIT, ChatBody, CompletionBody, GenerationBody
 from stagewise_router.api.token_budget import TokenBudget
 from stagewise_router.text.chat.chat_format import ChatFormat, ReplyStart
 from stagewise_router.text.chat.conversation import Conversation
@@ -36,9 +36,18 @@ def prepare(body: ChatBody | CompletionBody, text: ModelText, max_model_len: int
     return _prepare_completion(body, text, max_model_len)
 
 
-def tokenize_messages(body: ChatFields, text: ModelText, budget: TokenBudget) -> list[int]:
-    """Return the token ids of the prompt that a body's messages and tools make."""
-    return _tokenize(_conversation(body, text.chat_format), text, budget)
+def tokenize_messages(body: ChatFields, text: ModelText, max_model_len: int) -> list[int]:
+    """Return the token ids of the prompt that a body's messages and tools make, even if it overflows the context."""
+    check_message_count(len(body.messages), max_model_len)
+    conversation = _conversation(body, text.chat_format)
+    if isinstance(body, ChatBody):
+        conversation = _with_reply_options(conversation, body, text)
+    return _tokenize(conversation, text, TokenBudget(text.tokenizer, max_model_len, may_overflow=True))
+
+
+def applied_effort(body: ChatBody, text: ModelText) -> str | None:
+    """Return the reasoning effort of the model's that is nearest to the request's, or None if there is none."""
+    return text.renderer.nearest_effort(body.reasoning_effort) if body.reasoning_effort else None
 
 
 def _tokenize(conversation: Conversation, text: ModelText, budget: TokenBudget) -> list[int]:
@@ -56,33 +65,64 @@ def _prepare_completion(body: CompletionBody, text: ModelText, max_model_len: in
             "Send fewer prompts, or lower n."
         )
         raise ApiError(message, param="n")
-    budget = TokenBudget(text.tokenizer, max_model_len)
+    if body.suffix:
+        _check_fill_in(body, text)
+    budget = _budget(body, text, max_model_len)
     prompts: list[Sequence[int]] = []
     for prompt in body.prompt:
-        if isinstance(prompt, str):
-            budget.check(prompt)
-            prompts.append(array("i", text.tokenizer.encode(prompt, body.add_special_tokens)))
-        else:
-            prompts.append(prompt)
-        check_prompt_length(len(prompts[-1]), body.output_limit, max_model_len)
+        ids = _tokenize_text(prompt, body, text, budget) if isinstance(prompt, str) else prompt
+        prompts.append(_fit_to_context(ids, body, max_model_len))
     return Prepared(prompts, reply_grammar.completion_grammar(body, text))
+
+
+def _tokenize_text(prompt: str, body: CompletionBody, text: ModelText, budget: TokenBudget) -> Sequence[int]:
+    if body.suffix and text.fill_in:
+        prompt = text.fill_in.prompt(prompt, body.suffix)
+    budget.check(prompt)
+    return array("i", text.tokenizer.encode(prompt, body.add_special_tokens))
+
+
+def _check_fill_in(body: CompletionBody, text: ModelText) -> None:
+    if not text.fill_in:
+        raise ApiError("This model has no tokens for filling in a middle. Leave out suffix.", param="suffix")
+    is_text = all(isinstance(prompt, str) for prompt in body.prompt)
+    if not is_text or body.echo or body.truncate_prompt_tokens is not None:
+        message = "suffix needs a prompt that is text. It does not go with echo or truncate_prompt_tokens."
+        raise ApiError(message, param="suffix")
 
 
 def _prepare_chat(body: ChatBody, text: ModelText, max_model_len: int) -> Prepared:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    tools = _callable_tools(body, text.chat_format)
-    _check_reasoning_effort(body, text.chat_format)
+    tools = _callable_tools(body)
 
     check_message_count(len(body.messages), max_model_len)
-    conversation = _with_reply_options(_conversation(body, text.chat_format), body)
-    prompt = _tokenize(conversation, text, TokenBudget(text.tokenizer, max_model_len))
-    check_prompt_length(len(prompt), body.output_limit, max_model_len)
+    conversation = _with_reply_options(_conversation(body, text.chat_format), body, text)
+    ids = _tokenize(conversation, text, _budget(body, text, max_model_len))
+    prompt = _fit_to_context(ids, body, max_model_len)
 
     start = _reply_start(body, text, prompt)
     grammar = reply_grammar.chat_grammar(body, text, tools, start)
-    tool_names = frozenset(tool.function.name for tool in tools)
-    return Prepared([prompt], grammar, functools.partial(ReplyParser, text.chat_format, start, tool_names))
+    schemas = {tool.function.name: tool.function.arguments_schema() for tool in tools}
+    return Prepared([prompt], grammar, functools.partial(ReplyParser, text.chat_format, start, schemas))
+
+
+def _budget(body: GenerationBody, text: ModelText, max_model_len: int) -> TokenBudget:
+    return TokenBudget(text.tokenizer, max_model_len, may_overflow=body.truncate_prompt_tokens is not None)
+
+
+def _fit_to_context(ids: Sequence[int], body: GenerationBody, max_model_len: int) -> Sequence[int]:
+    """Cut a prompt as `truncate_prompt_tokens` says, and refuse it if it is then empty or too long."""
+    kept = body.truncate_prompt_tokens
+    if kept == NO_LIMIT:
+        kept = max_model_len - (body.output_limit or 1)
+    if kept is not None and len(ids) > kept:
+        if kept <= 0:
+            message = "truncate_prompt_tokens would leave nothing of the prompt. Raise it, or lower max_tokens."
+            raise ApiError(message, param="truncate_prompt_tokens")
+        ids = ids[-kept:] if body.truncation_side == "left" else ids[:kept]
+    check_prompt_length(len(ids), max_model_len)
+    return ids
 
 
 def _conversation(body: ChatFields, chat_format: ChatFormat) -> Conversation:
@@ -90,53 +130,40 @@ def _conversation(body: ChatFields, chat_format: ChatFormat) -> Conversation:
     check_embedded_json(each for each in arguments if isinstance(each, str))
     return Conversation(
         messages=chat_format.for_template([message.for_template() for message in body.messages]),
-        tools=[tool.for_template() for tool in body.tools],
+        tools=[tool.for_template() for tool in body.tools if tool.is_listed],
         template_kwargs=body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
 
 
-def _with_reply_options(conversation: Conversation, body: ChatBody) -> Conversation:
+def _with_reply_options(conversation: Conversation, body: ChatBody, text: ModelText) -> Conversation:
     """Add what a chat completion demands of its reply, since some models are told of that in the prompt."""
     named_schema = body.response_format.json_schema
     return replace(
         conversation,
         tool_choice="required" if isinstance(body.tool_choice, NamedChoice) else body.tool_choice,
-        reasoning_effort=body.reasoning_effort,
+        reasoning_effort=applied_effort(body, text),
         response_format=body.response_format.type,
         schema=named_schema.content if named_schema else None,
     )
 
 
-def _reply_start(body: ChatBody, text: ModelText, prompt: list[int]) -> ReplyStart:
+def _reply_start(body: ChatBody, text: ModelText, prompt: Sequence[int]) -> ReplyStart:
     """Return where the prompt leaves the model: in its reasoning, in its answer, or free to choose."""
     if body.continue_final_message:
         return text.chat_format.start_after_message(body.messages[-1].content)
-    tail = text.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
+    tail = text.tokenizer.decode(list(prompt[-_TAIL_TOKENS:]), skip_special_tokens=False)
     return text.chat_format.start_after_prompt(tail)
 
 
-def _check_reasoning_effort(body: ChatBody, chat_format: ChatFormat) -> None:
-    efforts = chat_format.reasoning_efforts
-    if body.reasoning_effort and efforts and body.reasoning_effort not in efforts:
-        message = f"For this model, reasoning_effort must be one of {', '.join(efforts)}."
-        raise ApiError(message, param="reasoning_effort")
-
-
-def _callable_tools(body: ChatBody, chat_format: ChatFormat) -> list[Tool]:
+def _callable_tools(body: ChatBody) -> list[Tool]:
     """Return the tools that `tool_choice` lets the model call, or raise a 400 if it cannot be honoured."""
     choice = body.tool_choice
     tools = body.tools
     if choice == "none":
         return []
     if choice == "auto":
-        if tools and not chat_format.supports_auto_tools:
-            raise ApiError(
-                'This chat template has no known format for tools. Set tool_choice to "required" or name a tool, '
-                "or start the server with a --chat-template that lists tools, or with --tool-call-parser.",
-                param="tool_choice",
-            )
         return tools
     if body.continue_final_message:
         raise ApiError(

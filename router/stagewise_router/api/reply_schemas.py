@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 from stagewise_router.api.body import Json
 
 _REFERENCE = "#/components/schemas/{model}"
-_FinishReason = Literal["stop", "length", "tool_calls"]
+_FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 _EVENTS = (
     "With `stream`, the reply is server-sent events. The `text/event-stream` schema is that of each event's `data`, "
     "except the last, which is `[DONE]`."
@@ -59,6 +59,7 @@ class RankedLogprob(BaseModel):
 
 _PromptLogprobs = list[dict[str, RankedLogprob] | None]
 _PROMPT_LOGPROBS = "Present if asked for. Each position maps token ids to their logprobs, and the first is null."
+_TOKEN_IDS = "Present with `return_token_ids`. In a stream, only a choice's first chunk has those of the prompt."
 
 
 class ReplyEnvelope(BaseModel):
@@ -85,6 +86,8 @@ class CompletionChoice(BaseModel):
     text: str
     logprobs: CompletionLogprobs | None
     prompt_logprobs: _PromptLogprobs = Field(default_factory=list, description=_PROMPT_LOGPROBS)
+    prompt_token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
+    token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
     finish_reason: Literal["stop", "length"] | None = Field(description="In a stream, null until the last piece.")
 
 
@@ -122,6 +125,7 @@ class ChatLogprobs(BaseModel):
     """The logprobs of a message's tokens."""
 
     content: list[TokenLogprob]
+    refusal: None
 
 
 class ReplyFunction(BaseModel):
@@ -146,7 +150,9 @@ class ReplyMessage(BaseModel):
     content: str | None = Field(description="Null if the message has only reasoning or tool calls.")
     reasoning: str | None = None
     reasoning_content: str | None = Field(None, description="The same as `reasoning`, under vLLM's older name.")
+    refusal: None
     tool_calls: list[ReplyToolCall] = Field(default_factory=list)
+    function_call: ReplyFunction | None = Field(None, description="The call, if the request gave `functions`.")
 
 
 class ChatChoice(BaseModel):
@@ -155,6 +161,7 @@ class ChatChoice(BaseModel):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
+    token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
     finish_reason: _FinishReason
 
 
@@ -165,6 +172,7 @@ class ChatReply(ReplyEnvelope):
     choices: list[ChatChoice]
     usage: TokenUsage
     prompt_logprobs: _PromptLogprobs = Field(default_factory=list, description=_PROMPT_LOGPROBS)
+    prompt_token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
 
 
 class FunctionDelta(BaseModel):
@@ -191,6 +199,7 @@ class MessageDelta(BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = Field(None, description="The same as `reasoning`, under vLLM's older name.")
     tool_calls: list[ToolCallDelta] = Field(default_factory=list)
+    function_call: FunctionDelta | None = Field(None, description="The call, if the request gave `functions`.")
 
 
 class ChatChunkChoice(BaseModel):
@@ -199,6 +208,7 @@ class ChatChunkChoice(BaseModel):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
+    token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
     finish_reason: _FinishReason | None = Field(description="Null until the answer's last piece.")
 
 
@@ -207,6 +217,7 @@ class ChatChunk(ReplyEnvelope):
 
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]
+    prompt_token_ids: list[int] = Field(default_factory=list, description=_TOKEN_IDS)
     usage: TokenUsage | None = Field(None, description="Present if `stream_options` asks for it.")
 
 
@@ -265,6 +276,8 @@ _WHOLE_REPLIES: dict[str, type[BaseModel]] = {
     "/version": VersionReply,
 }
 _STREAM_CHUNKS: dict[str, type[BaseModel]] = {"/v1/completions": CompletionChunk, "/v1/chat/completions": ChatChunk}
+# These routes answer as another API's own specification says, which is too long to repeat.
+_SPECIFIED_BY = {"/v1/responses": "OpenAI's Responses API", "/v1/messages": "Anthropic's Messages API"}
 
 
 def add_reply_schemas(app: FastAPI) -> None:
@@ -285,6 +298,13 @@ def add_reply_schemas(app: FastAPI) -> None:
             "4XX": _response("The request was refused. A 429 may be tried again after `Retry-After`.", ErrorReply),
             "5XX": _response("The server failed. A 503 may be tried again after `Retry-After`.", ErrorReply),
         }
+
+    for path, operations in document["paths"].items():
+        for prefix, api in _SPECIFIED_BY.items():
+            if path.startswith(prefix):
+                for operation in operations.values():
+                    reply = {"description": f"The reply, its events and any error are as in {api}."}
+                    operation["responses"] = {"200": reply | {"content": {"application/json": {"schema": {}}}}}
 
 
 def _response(description: str, model: type[BaseModel]) -> Json:

@@ -12,11 +12,11 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.group_kinds import kind_name
 from stagewise_proto.v1 import router_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
-from stagewise_router.api import intake
 from stagewise_router.api.choice import Choice, Piece
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.connections.rpc_guard import CallContext, RpcGuard, metadata_entry
 from stagewise_router.api.generation import Generation
+from stagewise_router.api.grpc_input import generation_from_grpc
 from stagewise_router.engine.streams import request_id
 from stagewise_router.router import Router
 
@@ -89,7 +89,7 @@ class _RouterService(RouterServicer):
         size = request.ByteSize()
         with self._bodies.share() as share:
             await self._bodies.grow(share, size, size)
-            return await intake.generation_from_grpc(self._router, request)
+            return await generation_from_grpc(self._router, request)
 
 
 def _generated_message(choice: Choice, piece: Piece) -> pb.Generated:

@@ -4,7 +4,7 @@ from typing import Any
 
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.prompt_checks import check_token_ids
-from stagewise_router.api.schemas import ChatBody, CompletionBody
+from stagewise_router.api.schemas import NO_LIMIT, ChatBody, CompletionBody
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.text.model_text import ModelText
 
@@ -27,13 +27,17 @@ def sampling_params(
             return text.defaults[name]
         return getattr(body, name)
 
-    if body.output_limit is None:
+    if body.max_tokens == NO_LIMIT:
+        max_tokens = _UNLIMITED_TOKENS
+    elif body.output_limit is None:
         max_tokens = text.defaults.get("max_new_tokens", _UNLIMITED_TOKENS)
     else:
         max_tokens = max(1, body.output_limit)  # Every request samples a token. If it asked for none, that is dropped.
     stop_token_ids = set(body.stop_token_ids)
     if not body.ignore_eos:
-        stop_token_ids.update(token for token in text.eos_ids if 0 <= token < vocab_size)
+        fills_in = isinstance(body, CompletionBody) and body.suffix
+        eos_ids = text.eos_ids | text.fill_in_stop_ids if fills_in else text.eos_ids
+        stop_token_ids.update(token for token in eos_ids if 0 <= token < vocab_size)
     temperature = option("temperature")
     top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs
     return SamplingParams(
@@ -51,7 +55,24 @@ def sampling_params(
         frequency_penalty=body.frequency_penalty,
         repetition_penalty=option("repetition_penalty"),
         logit_bias=logit_bias,
+        bad_endings=_bad_endings(body.bad_words, text, vocab_size),
+        priority=body.priority,
     )
+
+
+def _bad_endings(words: list[str], text: ModelText, vocab_size: int) -> dict[tuple[int, ...], frozenset[int]]:
+    """Map the first tokens of each bad word to the last ones, which may not follow them.
+
+    A word has other tokens after a space than without one, so both spellings count.
+    """
+    endings: dict[tuple[int, ...], set[int]] = {}
+    for word in words:
+        bare = word.lstrip(" ")
+        for spelling in (bare, f" {bare}") if bare.strip() else (word,):
+            ids = text.tokenizer.encode(spelling, add_special_tokens=False)
+            if ids and ids[-1] < vocab_size:
+                endings.setdefault(tuple(ids[:-1]), set()).add(ids[-1])
+    return {start: frozenset(last_tokens) for start, last_tokens in endings.items()}
 
 
 def _check_conflicts(body: ChatBody | CompletionBody, has_grammar: bool) -> None:

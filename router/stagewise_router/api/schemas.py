@@ -1,12 +1,13 @@
 """The body of each route. The names and docstrings of these classes appear in /openapi.json."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from stagewise_proto.limits import MAX_TOP_LOGPROBS
 from stagewise_router.api.body import UNCOPIED, Body, Json, ModelBody
-from stagewise_router.api.messages import ChatFields, Message, NamedChoice
+from stagewise_router.api.messages import MAX_TOOLS, ChatFields, Function, FunctionName, Message, NamedChoice, Tool
 from stagewise_router.api.prompt_checks import IDS_PER_SLICE
 
 # These limits bound the work that one request can add to each step.
@@ -15,13 +16,21 @@ _MAX_LOGIT_BIASES = 4096
 MAX_STOP_STRINGS = 64
 _MAX_STOP_CHARACTERS = 1024
 _MAX_STOP_TOKENS = 1024
+_MAX_BAD_WORDS = 1024
+_MAX_BAD_WORD_CHARACTERS = 128
 
+NO_LIMIT = -1  # As `max_tokens` or `truncate_prompt_tokens`, this leaves it to the context length.
+
+TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, Field(ge=0)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _StopString = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
+StopList = Annotated[list[_StopString], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
+_BadWord = Annotated[str, Field(min_length=1, max_length=_MAX_BAD_WORD_CHARACTERS)]
 _Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, fail_fast=True)]
 
 
@@ -30,7 +39,13 @@ class StreamOptions(Body):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
+
+    def ignored_fields(self) -> Iterator[str]:
+        """Yield `include_obfuscation` too if it is set, since events are never padded."""
+        yield from super().ignored_fields()
+        if self.include_obfuscation:
+            yield "include_obfuscation"
 
 
 class NamedSchema(Body):
@@ -38,7 +53,7 @@ class NamedSchema(Body):
 
     name: str = ""
     description: str = ""
-    content: Annotated[Json, UNCOPIED] = Field({}, alias="schema")
+    content: Annotated[Json, UNCOPIED] = Field(default={}, alias="schema")
     strict: bool = True
 
 
@@ -56,20 +71,21 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    """vLLM's way to give an output format: a JSON schema, any JSON object, a regular expression or a list of texts."""
+    """vLLM's way to give an output format: a JSON schema, any JSON object, a pattern, a list of texts or a grammar."""
+
+    unsupported = frozenset(["structural_tag", "whitespace_pattern", "disable_additional_properties"])
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {"disable_additional_properties": (False,)}
 
     content: Annotated[Json | str | None, UNCOPIED] = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
+    grammar: str | None = None
 
 
-class GenerationBody(ModelBody):
-    """The options that completions and chat completions share."""
+class SamplingFields(ModelBody):
+    """The options that have the same name and meaning in every API that generates."""
 
-    max_tokens: _Count | None = None
-    min_tokens: _Count = 0
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     # Where these five are absent, the model's generation_config.json decides.
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -79,21 +95,12 @@ class GenerationBody(ModelBody):
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     logit_bias: dict[_TokenIdText, _Bias] = Field({}, max_length=_MAX_LOGIT_BIASES)
+    bad_words: list[_BadWord] = Field([], max_length=_MAX_BAD_WORDS, fail_fast=True)
     seed: int | None = None
-    stop: list[_StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
-    stop_token_ids: list[_Count] = Field([], max_length=_MAX_STOP_TOKENS, fail_fast=True)
-    include_stop_str_in_output: bool = False
+    min_tokens: _Count = 0
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    prompt_logprobs: _Alternatives | None = None
-    return_tokens_as_token_ids: bool = False
+    priority: int = 0
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Annotated[Json | str | None, UNCOPIED] = None
-    guided_regex: str | None = None
-    guided_choice: _Choices | None = None
     cache_salt: str = ""
     # These four are labels for the caller's own records, and have no effect.
     user: str = ""
@@ -101,24 +108,13 @@ class GenerationBody(ModelBody):
     prompt_cache_key: str = ""
     metadata: Annotated[Json, UNCOPIED] = Field(default={})
 
-    @property
-    def output_limit(self) -> int | None:
-        """The most tokens that the request wants in each choice, or None if it sets no limit."""
-        return self.max_tokens
+    def shared_fields(self) -> Json:
+        """Return those of these options that the request gives, for the chat request that it is translated into."""
+        return {name: getattr(self, name) for name in SamplingFields.model_fields.keys() & self.model_fields_set}
 
-    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
-    @classmethod
-    def _as_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
-
-    @model_validator(mode="before")
-    @classmethod
-    def _whole_numbers_as_integers(cls, fields: Any) -> Any:
-        """Accept 16.0 where an integer is wanted, as JSON Schema does. Many programs keep every number as a float."""
-        if not isinstance(fields, dict):
-            return fields
-        whole = {name: int(value) for name, value in fields.items() if isinstance(value, float) and value.is_integer()}
-        return fields | whole if whole else fields
+    def own_name(self, chat_name: str) -> str:
+        """Return this API's name for a field of a chat request."""
+        return chat_name
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -129,11 +125,67 @@ class GenerationBody(ModelBody):
         return biases
 
 
+class GenerationBody(SamplingFields):
+    """The options that completions and chat completions share."""
+
+    unsupported = frozenset(
+        [
+            *("best_of", "use_beam_search", "length_penalty", "allowed_token_ids", "logits_processors"),
+            *("logprob_token_ids", "prompt_embeds", "structural_tag", "guided_whitespace_pattern"),
+            *("grammar", "json_schema", "regex", "ebnf"),  # The output formats of llama.cpp and SGLang.
+        ]
+    )
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "best_of": (1,),
+        "suffix": ("",),
+        "grammar": ("",),
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+        "modalities": (["text"],),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "tools": ([],),
+        "tool_choice": ("auto",),
+    }
+
+    max_tokens: TokenLimit | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: StopList = Field(default=[])
+    stop_token_ids: list[_Count] = Field([], max_length=_MAX_STOP_TOKENS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: TokenLimit | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    prompt_logprobs: _Alternatives | None = None
+    return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Annotated[Json | str | None, UNCOPIED] = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def output_limit(self) -> int | None:
+        """The most tokens that the request wants in each choice, or None if it sets no limit."""
+        return None if self.max_tokens == NO_LIMIT else self.max_tokens
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+
 class CompletionBody(GenerationBody):
     """A request to /v1/completions."""
 
+    unsupported = GenerationBody.unsupported | {"tools", "tool_choice", "functions", "messages"}
+
     prompt: list[str] | list[list[int]]
-    max_tokens: _Count | None = 16
+    suffix: str = ""
+    max_tokens: TokenLimit | None = 16
     logprobs: _Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -161,20 +213,39 @@ def _is_list_of(kind: type, value: Any) -> bool:
 class ChatBody(GenerationBody, ChatFields):
     """A request to /v1/chat/completions."""
 
-    max_completion_tokens: _Count | None = None
+    unsupported = (
+        GenerationBody.unsupported
+        | ChatFields.unsupported
+        | {"audio", "modalities", "moderation", "web_search_options", "suffix"}
+    )
+
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    # These two are OpenAI's older forms of `tools` and `tool_choice`.
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    function_call: Literal["auto", "none"] | FunctionName = "auto"
+    reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
-    @property
-    def output_limit(self) -> int | None:
-        """`max_completion_tokens` if it is given, or else its older name, `max_tokens`."""
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+    @model_validator(mode="after")
+    def _merge_older_forms(self) -> Self:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        if self.functions:
+            if self.tools:
+                raise ValueError("Give either tools or functions")
+            self.tools = [Tool(function=function) for function in self.functions]
+            self.parallel_tool_calls = False  # The older form of a reply has room for one call.
+        if isinstance(self.function_call, FunctionName):
+            self.tool_choice = NamedChoice(function=self.function_call)
+        elif self.function_call == "none":
+            self.tool_choice = "none"
+        return self
 
 
 class TokenizeBody(ChatFields):

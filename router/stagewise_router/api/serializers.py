@@ -1,7 +1,6 @@
 """Puts the choices of completions and chat completions in OpenAI's JSON."""
 
 import itertools
-import uuid
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from stagewise_router.api.body import Json
 from stagewise_router.api.choice import Choice, Piece
+from stagewise_router.api.random_ids import new_id
 from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
 from stagewise_router.engine.wire import Token
 from stagewise_router.requests.request import Request, ScoredToken
@@ -17,7 +17,6 @@ from stagewise_router.text.detokenizer import Detokenizer
 from stagewise_router.text.model_text import ModelText
 
 _MIN_LOGPROB = -9999.0  # This stands for minus infinity, which JSON cannot express.
-_CALL_ID_DIGITS = 24  # As long as OpenAI's own ids.
 _CHARACTERS_PER_ENTRY = 1024  # This much plain text takes about as long to serialize as one logprob.
 
 
@@ -33,7 +32,9 @@ class Serializer(ABC):
 
     def __init__(self, text: ModelText, body: GenerationBody, alternatives: int | None, echo: bool) -> None:
         self.alternatives = alternatives  # How many each token has in `logprobs`, or None if there is no such field.
+        self.needs_tokens = alternatives is not None or body.return_token_ids  # Otherwise a piece's text is enough.
         self._echo = echo
+        self._returns_ids = body.return_token_ids
         self._text = text
         self._prompt_alternatives = body.prompt_logprobs
         self._tokens_as_ids = body.return_tokens_as_token_ids
@@ -44,7 +45,7 @@ class Serializer(ABC):
         per_token = 1 + (self.alternatives or 0)
         characters = sum(len(event.text) for event in piece.events)
         entries = len(piece.tokens) * per_token + characters // _CHARACTERS_PER_ENTRY
-        if self._echo and choice.index not in self._started_choices:
+        if (self._echo or self._returns_ids) and choice.index not in self._started_choices:
             entries += choice.request.prompt_tokens * per_token
         if self._prompt_alternatives is not None:
             entries += choice.request.prompt_tokens * (1 + self._prompt_alternatives)
@@ -54,11 +55,18 @@ class Serializer(ABC):
         """Return an entry of `choices`. Call it with each of a choice's pieces in order."""
         is_first = choice.index not in self._started_choices
         self._started_choices.add(choice.index)
-        return {
+        entry = {
             "index": choice.index,
             **self._choice_fields(choice, piece, streamed, is_first),
-            "finish_reason": piece.finish_reason,
+            "finish_reason": self._finish_reason(piece),
         }
+        if self._returns_ids:
+            entry["token_ids"] = [token.id for token in piece.tokens]
+        return entry
+
+    def chunk_fields(self, choice: Choice) -> Json:
+        """Return the fields that a choice's next chunk has beside `choices` and `usage`. Call it before `serialize`."""
+        return {}
 
     def top_level_fields(self, choices: Sequence[Choice]) -> Json:
         """Return the fields that a whole reply has beside `choices` and `usage`."""
@@ -67,6 +75,15 @@ class Serializer(ABC):
     @abstractmethod
     def _choice_fields(self, choice: Choice, piece: Piece, streamed: bool, is_first: bool) -> Json:
         """Return the fields that hold a piece's text and logprobs. `is_first` marks a choice's first piece."""
+
+    def _finish_reason(self, piece: Piece) -> str | None:
+        return piece.finish_reason
+
+    def _prompt_ids(self, choice: Choice) -> Json:
+        """Return the field `prompt_token_ids`, or no field if the request did not ask for it."""
+        if not self._returns_ids:
+            return {}
+        return {"prompt_token_ids": choice.request.tokens[: choice.request.prompt_tokens].tolist()}
 
     def _token_name(self, token_id: int) -> str:
         if self._tokens_as_ids:
@@ -109,7 +126,8 @@ class CompletionSerializer(Serializer):
         super().__init__(text, body, body.logprobs, body.echo)
         self._choices_per_prompt = body.n
         # The prompts that are to be echoed just as they were given, by their index.
-        self._given = {index: each for index, each in enumerate(body.prompt) if body.echo and isinstance(each, str)}
+        echoes_whole = body.echo and body.truncate_prompt_tokens is None
+        self._given = {index: each for index, each in enumerate(body.prompt) if echoes_whole and isinstance(each, str)}
         self._echoes: dict[int, _PromptText] = {}  # By the prompt's index.
 
     def _choice_fields(self, choice: Choice, piece: Piece, streamed: bool, is_first: bool) -> Json:
@@ -118,7 +136,8 @@ class CompletionSerializer(Serializer):
         if echo and is_first:
             text = echo.text + text
         logprobs = None if self.alternatives is None else self._logprobs(choice.request, piece, echo, is_first)
-        return {"text": text, "logprobs": logprobs} | self._prompt_logprobs(choice)
+        prompt_ids = self._prompt_ids(choice) if is_first else {}
+        return {"text": text, "logprobs": logprobs} | self._prompt_logprobs(choice) | prompt_ids
 
     def _echo_of(self, choice: Choice) -> _PromptText:
         index = choice.index // self._choices_per_prompt
@@ -173,11 +192,19 @@ class ChatSerializer(Serializer):
     def __init__(self, text: ModelText, body: ChatBody) -> None:
         super().__init__(text, body, body.top_logprobs if body.logprobs else None, echo=False)
         self._include_reasoning = body.include_reasoning
+        self._uses_functions = bool(body.functions)  # If so, a call has OpenAI's older form.
         self._calls_started = Counter[int]()  # By choice, in a stream.
 
     def top_level_fields(self, choices: Sequence[Choice]) -> Json:
-        """Return `prompt_logprobs`, which a chat completion has only once because its choices share one prompt."""
-        return self._prompt_logprobs(choices[0])
+        """Return the prompt's logprobs and ids, which a chat completion has once because its choices share it."""
+        return self._prompt_logprobs(choices[0]) | self._prompt_ids(choices[0])
+
+    def chunk_fields(self, choice: Choice) -> Json:
+        """Return the prompt's ids for a choice's first chunk."""
+        return {} if choice.index in self._started_choices else self._prompt_ids(choice)
+
+    def _finish_reason(self, piece: Piece) -> str | None:
+        return "function_call" if self._uses_functions and piece.finish_reason == "tool_calls" else piece.finish_reason
 
     def _choice_fields(self, choice: Choice, piece: Piece, streamed: bool, is_first: bool) -> Json:
         content = piece.text()
@@ -191,9 +218,15 @@ class ChatSerializer(Serializer):
         if reasoning:
             message["reasoning"] = reasoning
             message["reasoning_content"] = reasoning  # vLLM's older name, which many clients still read.
-        if calls:
+        if not streamed:
+            message["refusal"] = None
+        if calls and self._uses_functions:
+            message["function_call"] = calls[-1]["function"]
+        elif calls:
             message["tool_calls"] = calls
-        logprobs = None if self.alternatives is None else {"content": (self._logprobs(token) for token in piece.tokens)}
+        logprobs = None
+        if self.alternatives is not None:
+            logprobs = {"content": (self._logprobs(token) for token in piece.tokens), "refusal": None}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _call_deltas(self, choice: Choice, piece: Piece) -> list[Json]:
@@ -233,5 +266,4 @@ def _complete_calls(piece: Piece) -> list[Json]:
 
 
 def _new_call(name: str) -> Json:
-    call_id = f"call_{uuid.uuid4().hex[:_CALL_ID_DIGITS]}"
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": ""}}

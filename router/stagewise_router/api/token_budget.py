@@ -13,16 +13,20 @@ _MARGIN_FACTOR = 1.25
 _MARGIN_TOKENS = 1024
 # Counting stops once the text cannot have more than this many times the limit. So most prompts are tokenized only once.
 _AFFORDABLE_FACTOR = 3
+_TOKENS_ALWAYS_MEASURED = 1 << 18
 
 
 class TokenBudget:
-    """The most tokens that one text may have, which is the model's context length unless `limit` is given."""
+    """The most tokens that one text may have.
 
-    def __init__(self, tokenizer: Tokenizer, max_model_len: int, limit: int | None = None) -> None:
+    That is the model's context length. But a text that is only to be measured or cut `may_overflow` the context.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, max_model_len: int, may_overflow: bool = False) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
-        self._limit = limit or max_model_len
-        # A higher `limit` allows no more bytes, because the bytes decide how much memory tokenizing takes.
+        self._limit = max(max_model_len, _TOKENS_ALWAYS_MEASURED) if may_overflow else max_model_len
+        # A higher limit allows no more bytes, because the bytes decide how much memory tokenizing takes.
         self._max_bytes = max(_BYTES_ALWAYS_ALLOWED, _MAX_BYTES_PER_TOKEN * max_model_len)
 
     def check(self, text: str) -> None:

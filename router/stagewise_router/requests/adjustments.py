@@ -1,4 +1,4 @@
-"""Turns penalties, biases and `min_tokens` into the changes that the last stage makes to a request's logits."""
+"""Turns penalties, biases, bad words and `min_tokens` into the last stage's changes to a request's logits."""
 
 import copy
 from array import array
@@ -9,8 +9,8 @@ import numpy as np
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.requests.sampling_params import SamplingParams
 
-# The bias on stop tokens until `min_tokens` is reached. It is finite, so that a grammar which allows nothing but a
-# stop token still gets one.
+# The bias on the end of a bad word, and on stop tokens until `min_tokens` is reached. It is finite, so that a grammar
+# which allows nothing but such a token still gets it.
 _BANNED = -1e20
 
 
@@ -70,6 +70,9 @@ class AdjustmentBuilder:
         self._occurrences: dict[int, int] = {}  # How often each token occurs in the output.
         self._biases = _Biases()
         self._stop_is_banned = sampling.min_tokens > 0
+        self._longest_bad_start = max(map(len, sampling.bad_endings), default=0)
+        self._latest: tuple[int, ...] = ()  # The last generated tokens, as many as the longest start of a bad word.
+        self._ends_bad_word = frozenset[int]()  # The tokens that would complete a bad word after those.
         self._has_begun = False
 
     def build(self, tokens: Sequence[int], guesses: Sequence[int], repeated_bits: bool) -> list[pb.Adjustment]:
@@ -121,6 +124,7 @@ class AdjustmentBuilder:
         if self._stop_is_banned:
             for token in sampling.stop_token_ids:
                 self._update_bias(token)
+        self._ban_bad_endings()
         self._has_begun = True
 
     def _count(self, token: int) -> None:
@@ -129,17 +133,30 @@ class AdjustmentBuilder:
         if self._sampling.presence_penalty or self._sampling.frequency_penalty:
             self._occurrences[token] = self._occurrences.get(token, 0) + 1
             self._update_bias(token)
+        if self._longest_bad_start:
+            self._latest = (*self._latest, token)[-self._longest_bad_start :]
+            self._ban_bad_endings()
         self._generated += 1
         if self._stop_is_banned and self._generated >= self._sampling.min_tokens:
             self._stop_is_banned = False
             for stop_token in self._sampling.stop_token_ids:
                 self._update_bias(stop_token)
 
+    def _ban_bad_endings(self) -> None:
+        """Ban the tokens that would now complete a bad word, and allow again those that no longer would."""
+        tails = (self._latest[start:] for start in range(len(self._latest) + 1))
+        banned = frozenset[int]().union(*(self._sampling.bad_endings.get(tail, ()) for tail in tails))
+        changed = banned ^ self._ends_bad_word
+        self._ends_bad_word = banned
+        for token in changed:
+            self._update_bias(token)
+
     def _update_bias(self, token: int) -> None:
         sampling = self._sampling
         bias = sampling.logit_bias.get(token, 0.0)
         if occurrences := self._occurrences.get(token):
             bias -= sampling.presence_penalty + sampling.frequency_penalty * occurrences
-        if self._stop_is_banned and token in sampling.stop_token_ids:
+        is_early_stop = self._stop_is_banned and token in sampling.stop_token_ids
+        if is_early_stop or token in self._ends_bad_word:
             bias = _BANNED
         self._biases.set(token, bias)

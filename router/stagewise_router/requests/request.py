@@ -117,7 +117,9 @@ class Request:
         self.blame = BlameState()  # `scheduling/blame.py` owns this.
 
     def __lt__(self, other: "Request") -> bool:
-        """Order requests by arrival, oldest first."""
+        """Order requests by priority and then by arrival. An urgent request thus counts as older than all others."""
+        if self.sampling.priority != other.sampling.priority:
+            return self.sampling.priority < other.sampling.priority
         return self.scheduling.arrival < other.scheduling.arrival
 
     @property

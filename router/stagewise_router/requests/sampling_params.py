@@ -22,10 +22,13 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # From `bad_words`: the tokens that may not follow each of these runs of generated tokens.
+    bad_endings: Mapping[tuple[int, ...], frozenset[int]] = field(default_factory=dict)
+    priority: int = 0  # A request with a lower one is served first.
 
     @property
     def adjusts_logits(self) -> bool:
         """Whether the logits must be changed before each token is sampled."""
         if self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1:
             return True
-        return bool(self.min_tokens or self.min_p or self.logit_bias)
+        return bool(self.min_tokens or self.min_p or self.logit_bias or self.bad_endings)

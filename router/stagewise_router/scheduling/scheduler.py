@@ -28,6 +28,7 @@ _PAGES_LOOKED_UP_PER_STEP = 1 << 15
 class Scheduler:
     """Runs requests in order of arrival, as far as the cache has pages for them.
 
+    A request with a lower `priority` counts as having arrived before all with a higher one.
     The cache must be able to hold the longest request by itself. The oldest request can then always advance.
     """
 
@@ -60,7 +61,7 @@ class Scheduler:
         return self._batcher.draft_policy
 
     def add(self, request: Request) -> None:
-        """Put a new request at the end of the queue."""
+        """Put a new request in the queue, behind all others of its priority."""
         request.scheduling.arrival = self._next_arrival
         self._next_arrival += 1
         self._live.add(request)

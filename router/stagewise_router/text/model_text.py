@@ -7,6 +7,7 @@ from typing import Any
 from stagewise_proto import files
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.settings import RouterSettings, sampling_defaults
+from stagewise_router.text import fill_in
 from stagewise_router.text.chat import detection
 from stagewise_router.text.grammar import GrammarCompiler
 from stagewise_router.text.text_threads import TextThreads
@@ -39,6 +40,8 @@ class ModelText:
         self.eos_ids = frozenset(eos_ids)
         # The special tokens that stay in a chat reply's text, for its parser to see.
         self.marker_ids = self._ids_of(self.chat_format.markers)
+        self.fill_in = fill_in.find_format(self.tokenizer.added)
+        self.fill_in_stop_ids = self._ids_of(self.fill_in.stop_markers if self.fill_in else ())
         # This holds the GIL for a second or more on a large vocabulary, so it must be done before any stream runs.
         self.grammars = GrammarCompiler(self.tokenizer, self.eos_ids)
         self.threads = TextThreads()

@@ -7,13 +7,18 @@ class StopStrings:
     """Ends a reply at its first stop string, and holds back text that may turn out to begin one."""
 
     def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
-        self.stopped = False
+        self.matched: str | None = None  # The stop string that has ended the reply.
         self.inclusive = inclusive  # Whether the stop string itself is part of the reply.
         self._stops = stops
         self._held = ""
         # Where in the held text each stop string may begin. No search goes back before that, so each character is
         # looked at about once, however long the stop strings are.
         self._starts = [0] * len(stops)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has been found."""
+        return self.matched is not None
 
     def push(self, text: str, final: bool = False) -> str:
         """Add text, and return the part that is safe to send. `final` says that no more will come."""
@@ -27,7 +32,7 @@ class StopStrings:
         if matches:
             # The match that ends first wins, so that the result does not depend on how the text was cut.
             end, start = min(matches)
-            self.stopped = True
+            self.matched = text[start:end]
             self._held = ""
             return text[:end] if self.inclusive else text[:start]
         starts = [len(text) if final else partial_match(text, stop, earliest) for stop, earliest in searches]

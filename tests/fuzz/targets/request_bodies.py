@@ -8,13 +8,18 @@ import json
 
 from mutation import mutate_json
 
+from stagewise_router.api.anthropic.anthropic_body import MessagesBody
+from stagewise_router.api.anthropic.anthropic_chat import as_chat
 from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.json_blocks import to_json
+from stagewise_router.api.responses.response_tools import flatten
+from stagewise_router.api.responses.responses_body import ResponsesBody
 from stagewise_router.api.schemas import MAX_CHOICES, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stagewise_router.text.chat.conversation import ChatFormatError, Conversation, SpecialToken
 from stagewise_router.text.chat.harmony import HarmonyFormat
 from stagewise_router.text.chat.kimi_prompt import KimiRenderer
 
-_BODIES = ChatBody, CompletionBody, TokenizeBody, DetokenizeBody
+_BODIES = ChatBody, CompletionBody, ResponsesBody, MessagesBody, TokenizeBody, DetokenizeBody
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 _VALID = [
@@ -39,6 +44,27 @@ _VALID = [
     {"prompt": [[1, 2], [3]], "max_tokens": 4, "logprobs": 2, "echo": True, "structured_outputs": {"choice": ["a"]}},
     {"prompt": "Hi", "add_special_tokens": False},
     {"model": "m", "tokens": [1, 2]},
+    {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [], "encrypted_content": "stagewise.SG0="},
+            {"type": "function_call", "call_id": "1", "name": "f", "namespace": "n", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}, {"type": "mcp"}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "custom", "name": "f", "namespace": "n"}]},
+        "text": {"format": {"type": "json_schema", "name": "n", "schema": _SCHEMA}},
+    },
+    {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "id": "1", "name": "f"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}]},
+        ],
+        "tools": [{"name": "f", "input_schema": _SCHEMA, "defer_loading": True}],
+        "thinking": {"type": "adaptive"},
+    },
 ]
 SEEDS = [json.dumps(body).encode() for body in _VALID]
 _WORDS = sorted({name for body in _BODIES for name in body.model_fields} | {"tool", "developer", "refusal", "name"})
@@ -76,18 +102,28 @@ def _check_messages(body):
         "".join(part for part in KimiRenderer(None).render(chat) if not isinstance(part, SpecialToken)).encode()
 
 
+def _parse(schema, data):
+    """Return a body, or for another API the chat request that it is translated into."""
+    body = schema.parse(data)
+    assert all(isinstance(name, str) for name in body.ignored_fields())
+    if schema is ResponsesBody:
+        to_json(body.echo({}))
+        return body.as_chat(body.input, flatten(body.tools))
+    return as_chat(body, KimiRenderer(None)) if schema is MessagesBody else body
+
+
 def check(data):
     accepted = False
     for schema in _BODIES:
         try:
-            body = schema.parse(data)
+            body = _parse(schema, data)
         except ApiError as error:
             _check_refusal(error)
             continue
         accepted = True
         assert isinstance(json.loads(data), dict)
-        if schema in (ChatBody, CompletionBody):
+        if isinstance(body, ChatBody | CompletionBody):
             _check_options(body)
-        if schema is ChatBody:
+        if isinstance(body, ChatBody):
             _check_messages(body)
     return accepted

@@ -30,7 +30,8 @@ function typeOf(schema) {
     const name = schema.$ref.split("/").at(-1);
     return html("a", { href: `#${name}` }, name);
   }
-  if (schema.anyOf) return html("span", {}, alternatives(schema.anyOf.map(typeOf)));
+  const options = schema.anyOf ?? schema.oneOf;
+  if (options) return html("span", {}, alternatives(options.map(typeOf)));
   if ("const" in schema) return JSON.stringify(schema.const);
   if (schema.enum) return schema.enum.map((value) => JSON.stringify(value)).join(" or ");
   if (schema.items) return html("span", {}, "list of (", typeOf(schema.items), ")");

@@ -2,9 +2,14 @@
 
 import { html } from "./dom.js";
 
+const HELLO = [{ role: "user", content: "Hello" }];
 const EXAMPLE_BODIES = {
   "/v1/completions": { prompt: "Once upon a time", max_tokens: 16 },
-  "/v1/chat/completions": { messages: [{ role: "user", content: "Hello" }], max_tokens: 16 },
+  "/v1/chat/completions": { messages: HELLO, max_tokens: 16 },
+  "/v1/responses": { input: "Hello", max_output_tokens: 16 },
+  "/v1/responses/input_tokens": { input: "Hello" },
+  "/v1/messages": { messages: HELLO, max_tokens: 16 },
+  "/v1/messages/count_tokens": { messages: HELLO },
   "/tokenize": { prompt: "Hello" },
   "/detokenize": { tokens: [100, 101] },
 };

@@ -1,0 +1,49 @@
+"""The routes under /v1/messages."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from stagewise_router.api.anthropic.anthropic_body import MessagesBody
+from stagewise_router.api.anthropic.anthropic_chat import as_chat
+from stagewise_router.api.anthropic.message_writer import MessageWriter
+from stagewise_router.api.http_input import openapi_body, receive_body
+from stagewise_router.api.intake import Intake
+from stagewise_router.api.parts_reply import PartsReply
+from stagewise_router.api.reply import Reply
+
+MESSAGES_PATH = "/v1/messages"
+
+
+def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
+    """Add the routes of the Messages API."""
+
+    @routes.post(MESSAGES_PATH, openapi_extra=openapi_body(MessagesBody))
+    async def create_message(request: Request) -> Response:
+        """Write the assistant's next message in a conversation, as Anthropic's Messages API does."""
+
+        async def prepare(data: bytes, request_id: str) -> Reply:
+            return await intake.on_thread(len(data), lambda: _new_reply(intake, data, request_id))
+
+        return await intake.admit(request, prepare)
+
+    @routes.post(f"{MESSAGES_PATH}/count_tokens", openapi_extra=openapi_body(MessagesBody))
+    async def count_message_tokens(request: Request) -> Response:
+        """Count the tokens of a request's prompt."""
+        async with receive_body(request) as data:
+            return await intake.on_thread(len(data), lambda: _count(intake, data))
+
+
+def _new_reply(intake: Intake, data: bytes, request_id: str) -> Reply:
+    body = intake.parse(MessagesBody, data)
+    generation, headers = intake.new_generation(as_chat(body, intake.router.serving().text.renderer), body)
+    writer = MessageWriter(generation.choices[0], body, intake.router.settings.model_name)
+    reply = PartsReply(generation, writer, body.stream, request_id)
+    reply.extra_headers |= headers | {"request-id": request_id}
+    return reply
+
+
+def _count(intake: Intake, data: bytes) -> Response:
+    body = intake.parse(MessagesBody, data)
+    headers = intake.ignored.report(body.ignored_fields())
+    chat = as_chat(body, intake.router.serving().text.renderer)
+    return JSONResponse({"input_tokens": intake.count_tokens(chat)}, headers=headers)

@@ -1,0 +1,84 @@
+"""The routes under /v1/responses."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from stagewise_router.api.access import key_of
+from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.body import Json
+from stagewise_router.api.http_input import openapi_body, receive_body
+from stagewise_router.api.intake import Intake
+from stagewise_router.api.parts_reply import PartsReply
+from stagewise_router.api.reply import Reply
+from stagewise_router.api.responses.input_items import MoreToolsItem
+from stagewise_router.api.responses.response_history import ResponseHistory
+from stagewise_router.api.responses.response_store import ResponseStore
+from stagewise_router.api.responses.response_tools import FlatTool, flatten
+from stagewise_router.api.responses.response_writer import ResponseWriter
+from stagewise_router.api.responses.responses_body import ResponsesBody
+from stagewise_router.api.schemas import ChatBody
+
+
+def add_response_routes(routes: APIRouter, intake: Intake) -> None:
+    """Add the routes of the Responses API, with an empty store."""
+    store = ResponseStore()
+    api_keys = intake.router.settings.api_keys
+
+    async def read(request: Request, data: bytes) -> tuple[ResponsesBody, ResponseHistory]:
+        body = await intake.on_thread(len(data), lambda: intake.parse(ResponsesBody, data))
+        return body, ResponseHistory(store, key_of(request, api_keys), body, intake.max_model_len)
+
+    @routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesBody))
+    async def create_response(request: Request) -> Response:
+        """Write the assistant's next items in a conversation, as OpenAI's Responses API does."""
+
+        async def prepare(data: bytes, request_id: str) -> Reply:
+            body, history = await read(request, data)
+            size = len(data) + history.stored_bytes
+            return await intake.on_thread(size, lambda: _new_reply(intake, body, history, request_id))
+
+        return await intake.admit(request, prepare)
+
+    @routes.post("/v1/responses/input_tokens", openapi_extra=openapi_body(ResponsesBody))
+    async def count_input_tokens(request: Request) -> Response:
+        """Count the tokens of a request's prompt."""
+        async with receive_body(request) as data:
+            body, history = await read(request, data)
+            return await intake.on_thread(len(data) + history.stored_bytes, lambda: _count(intake, body, history))
+
+    @routes.get("/v1/responses/{response_id}")
+    async def get_response(request: Request, response_id: str) -> Response:
+        """Return a stored response."""
+        if request.query_params.get("stream") == "true":
+            raise ApiError("A stored response cannot be streamed. Leave out stream.", param="stream")
+        return Response(store.get(key_of(request, api_keys), response_id).json, media_type="application/json")
+
+    @routes.delete("/v1/responses/{response_id}")
+    async def delete_response(request: Request, response_id: str) -> Json:
+        """Forget a stored response."""
+        store.delete(key_of(request, api_keys), response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _translate(body: ResponsesBody, history: ResponseHistory) -> tuple[ChatBody, dict[str, FlatTool]]:
+    """Return the chat request for a body, and its tools by the names that the model knows."""
+    items = history.take_items()
+    more_tools = [tool for item in items if isinstance(item, MoreToolsItem) for tool in item.tools]
+    tools = flatten(body.tools + more_tools)
+    return body.as_chat(items, tools), tools
+
+
+def _new_reply(intake: Intake, body: ResponsesBody, history: ResponseHistory, request_id: str) -> Reply:
+    chat, tools = _translate(body, history)
+    generation, headers = intake.new_generation(chat, body)
+    echo = {"model": intake.router.settings.model_name} | body.echo(generation.text.defaults)
+    writer = ResponseWriter(generation.choices[0], echo, tools, body.wants_sealed_reasoning, history.add_response)
+    reply = PartsReply(generation, writer, body.stream, request_id)
+    reply.extra_headers |= headers
+    return reply
+
+
+def _count(intake: Intake, body: ResponsesBody, history: ResponseHistory) -> Response:
+    headers = intake.ignored.report(body.ignored_fields())
+    chat, _ = _translate(body, history)
+    return JSONResponse({"object": "response.input_tokens", "input_tokens": intake.count_tokens(chat)}, headers=headers)
