@@ -188,6 +188,14 @@ def test_a_tool_that_comes_in_later_is_callable_and_leaves_the_prefix_alone(clie
     assert second.usage.cache_read_input_tokens >= prompt_tokens(first) - script_and_page
 
 
+def test_a_deferred_tool_is_described_once_however_often_it_comes_back(client):
+    long = WEATHER | {"description": "!" * 1000, "defer_loading": True}
+    tools = {"type": "tool_reference", "name": "weather"}, {"type": "tool_definition", "definition": WEATHER}
+    changes = {"role": "system", "content": [{"type": "tool_addition", "tool": tool} for tool in tools * 20]}
+    counted = client.beta.messages.count_tokens(model="m", messages=[user("hello"), changes], tools=[long])
+    assert 1000 < counted.input_tokens < 20 * 1000 / 2
+
+
 def test_what_claude_code_adds_is_accepted_and_its_billing_block_is_not_in_the_prompt(client, server):
     system = [
         {"type": "text", "text": "x-anthropic-billing-header: cch=1;"},
@@ -235,6 +243,9 @@ def test_a_key_may_come_in_either_header(server):
         ({"messages": [user("!" * 5000)]}, 400, "prompt is too long"),
         ({"messages": [user([{"type": "text"}])]}, 400, "messages.0.content.0.text.text: Field required"),
         ({"messages": [user([{"type": "document", "source": {"type": "base64"}}])]}, 400, "send the document's text"),
+        ({"messages": [user([{"type": "input_text", "text": "a"}])]}, 400, "no such type here"),
+        ({"tools": [CHAT_TOOL]}, 400, "no such type here"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
         ({"tools": [{"name": "f"}]}, 400, "input_schema: Field required"),
         ({"tool_choice": {"type": "tool", "name": "f"}}, 400, "listed in tools"),
         ({"mcp_servers": [{"type": "url"}]}, 400, "mcp_servers is not supported"),

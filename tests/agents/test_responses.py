@@ -235,9 +235,25 @@ def test_stored_responses_are_private_and_can_be_deleted(create, client, server)
     assert create("hello", previous_response_id=second.id).usage.input_tokens > second.usage.input_tokens
 
 
+def test_an_item_outlives_a_later_response_that_had_it_too(client):
+    first = client.responses.create(model="m", input="hello")
+    client.responses.delete(client.responses.create(model="m", input="hello", previous_response_id=first.id).id)
+    assert client.responses.input_tokens.count(input=[{"id": first.output[-1].id}]).input_tokens
+
+
+def test_a_stored_conversation_has_a_limit_on_values_that_never_reach_the_prompt(client):
+    hollow = {"type": "reasoning", "summary": [], "padding": [0] * 200_000}
+    previous = None
+    for _ in range(2):
+        given = [hollow, {"role": "user", "content": "hello"}]
+        previous = client.responses.create(model="m", input=given, previous_response_id=previous).id
+    with pytest.raises(openai.BadRequestError, match="300000 JSON values"):
+        client.responses.create(model="m", input="hello", previous_response_id=previous)
+
+
 def test_a_full_store_drops_the_least_used_response_of_the_key_that_holds_most():
     def response(name):
-        return StoredResponse(name, b" " * 10_000, (StoredItem(f"item {name}", b"{}"),))
+        return StoredResponse(name, b" " * 10_000, (StoredItem(f"item {name}", b"{}", 1),))
 
     store = ResponseStore(budget_bytes=3 * response("").size)
     store.put("quiet", response("kept"))
@@ -263,6 +279,9 @@ def test_a_full_store_drops_the_least_used_response_of_the_key_that_holds_most()
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "files and audio"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "only by the server that made it"),
         ({"input": "!" * 5000}, "maximum context length is 4096"),
+        ({"input": [{"type": "mesage", "role": "user", "content": "a"}]}, "no such type here"),
+        ({"stop": "a"}, "stop is not supported"),
+        ({"metadata": {"a": "a" * 70_000}}, "at most 65536 bytes"),
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "use /v1/chat/completions"),

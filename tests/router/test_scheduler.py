@@ -178,3 +178,12 @@ def test_a_waiting_request_is_not_matched_again_after_every_step(monkeypatch, sh
     waiting = add(scheduler, [1 if shared else 2] * 801, max_tokens=1)
     drain(scheduler)
     assert (matched.count(waiting), waiting.cached_tokens) == (2, 800 * shared)
+
+
+def test_an_urgent_request_does_not_wait_for_the_long_prompt_of_another():
+    scheduler = make_scheduler(tokens=16, pages=512)
+    scheduler.add(Request(range(1600), SamplingParams(1)))
+    scheduler.schedule()
+    scheduler.add(urgent := Request([7] * 4, SamplingParams(1, priority=-1)))
+    scheduler.complete([])
+    assert scheduler.schedule().chunks[0].request is urgent

@@ -182,9 +182,12 @@ TEMPLATES = {
     ),
     # It lists the tools, but shows no calls.
     "granite": _chatml("{{ m.content }}", _RESULT, head="{# <|tool_call|> <think></think> <response></response> #}"),
-    # It takes the tools under another name, and shows neither calls nor later system messages.
+    # It takes the tools under another name, shows neither calls nor later system messages, and gives results as a user.
     "smollm3": _chatml(
-        "{{ m.content }}", _RESULT, system=_FIRST_SYSTEM_ONLY, head="{# <tool_call> </think> #}"
+        "{{ m.content }}",
+        "<|im_start|>user\n{{ m.content }}<|im_end|>",
+        system=_FIRST_SYSTEM_ONLY,
+        head="{# <tool_call> </think> #}",
     ).replace("if tools %}<tools>{{ tools", "if xml_tools %}<tools>{{ xml_tools"),
     # It knows nothing of tools, and prints any role.
     "smollm2": (

@@ -21,6 +21,7 @@ _ERRORS_COMPARED = 4  # A union fails with one error for each of its types. Late
 _MAX_PARAM_CHARACTERS = 200  # A key of `logit_bias` is the client's own text, of any length.
 _MAX_FIELDS = 256  # Validating an object with many thousands would hold the GIL for long.
 _VALUES_BEYOND_CONTEXT = 1 << 19  # A body has room for a whole context of token ids, and for this many more values.
+_USERS_OWN_TYPES: Final = "function", "text", "image", "image_url", "file", "input_text", "input_image", "input_file"
 
 
 def _keep_objects(value: object, validate: Callable[[object], object]) -> object:
@@ -122,6 +123,13 @@ class LeftOut(Body):
     """A tool or a part of a conversation that only its makers' servers can use, such as a hosted web search."""
 
     type: str
+
+    @model_validator(mode="after")
+    def _refuse_the_users_own(self) -> Self:
+        """Refuse what is plainly a message, a part of one or a function, in the form of another API or misspelt."""
+        if self.type in _USERS_OWN_TYPES or "role" in (self.model_extra or ()):
+            raise ValueError("this API has no such type here; see its specification for the right one")
+        return self
 
     def ignored_fields(self) -> Iterator[str]:
         """Yield its type."""

@@ -1,5 +1,7 @@
 """Turns a request's options, and the model's defaults, into sampling parameters."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from stagewise_router.api.api_errors import ApiError
@@ -7,6 +9,7 @@ from stagewise_router.api.prompt_checks import check_token_ids
 from stagewise_router.api.schemas import NO_LIMIT, ChatBody, CompletionBody
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.text.model_text import ModelText
+from stagewise_router.text.tokenizer import Tokenizer
 
 _MIN_TEMPERATURE = 1e-5  # Below this, sampling is greedy. Dividing by less would overflow, and pick the same token.
 _UNLIMITED_TOKENS = 1 << 30  # With this as max_tokens, only the context length limits a reply.
@@ -61,18 +64,30 @@ def sampling_params(
 
 
 def _bad_endings(words: list[str], text: ModelText, vocab_size: int) -> dict[tuple[int, ...], frozenset[int]]:
-    """Map the first tokens of each bad word to the last ones, which may not follow them.
-
-    A word has other tokens after a space than without one, so both spellings count.
-    """
+    """Map the first tokens of each bad word to the last ones, which may not follow them."""
     endings: dict[tuple[int, ...], set[int]] = {}
     for word in words:
-        bare = word.lstrip(" ")
-        for spelling in (bare, f" {bare}") if bare.strip() else (word,):
-            ids = text.tokenizer.encode(spelling, add_special_tokens=False)
+        for ids in _spellings(word, text.tokenizer):
             if ids and ids[-1] < vocab_size:
                 endings.setdefault(tuple(ids[:-1]), set()).add(ids[-1])
     return {start: frozenset(last_tokens) for start, last_tokens in endings.items()}
+
+
+def _spellings(word: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Yield the tokens that a word has by itself, after a space, and after a newline.
+
+    SentencePiece puts a space before every text, so only the last of these shows its tokens for a word without one.
+    """
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    if word.isspace():
+        yield encode(word)
+        return
+    word = word.lstrip(" ")
+    yield encode(word)
+    yield encode(f" {word}")
+    newline, after_newline = encode("\n"), encode(f"\n{word}")
+    if after_newline[: len(newline)] == newline:
+        yield after_newline[len(newline) :]
 
 
 def _check_conflicts(body: ChatBody | CompletionBody, has_grammar: bool) -> None:

@@ -17,7 +17,7 @@ MAX_STOP_STRINGS = 64
 _MAX_STOP_CHARACTERS = 1024
 _MAX_STOP_TOKENS = 1024
 _MAX_BAD_WORDS = 1024
-_MAX_BAD_WORD_CHARACTERS = 128
+_MAX_BAD_WORD_CHARACTERS = 64
 
 NO_LIMIT = -1  # As `max_tokens` or `truncate_prompt_tokens`, this leaves it to the context length.
 
@@ -107,10 +107,6 @@ class SamplingFields(ModelBody):
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     metadata: Annotated[Json, UNCOPIED] = Field(default={})
-
-    def shared_fields(self) -> Json:
-        """Return those of these options that the request gives, for the chat request that it is translated into."""
-        return {name: getattr(self, name) for name in SamplingFields.model_fields.keys() & self.model_fields_set}
 
     def own_name(self, chat_name: str) -> str:
         """Return this API's name for a field of a chat request."""
@@ -246,6 +242,26 @@ class ChatBody(GenerationBody, ChatFields):
         elif self.function_call == "none":
             self.tool_choice = "none"
         return self
+
+
+class TranslatedBody(SamplingFields):
+    """A request to another API. It refuses the fields of chat completions that it would otherwise ignore."""
+
+    unsupported = ChatBody.unsupported | {
+        *("n", "stop", "stop_token_ids", "response_format", "structured_outputs", "truncate_prompt_tokens"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    }
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "n": (1,),
+        "stop": ([],),
+        "service_tier": ("auto", "default"),
+    }
+
+    chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
+
+    def shared_fields(self) -> Json:
+        """Return the options that the request gives and that a chat request has under the same name."""
+        return {name: getattr(self, name) for name in TranslatedBody.model_fields.keys() & self.model_fields_set}
 
 
 class TokenizeBody(ChatFields):

@@ -70,7 +70,8 @@ class AdjustmentBuilder:
         self._occurrences: dict[int, int] = {}  # How often each token occurs in the output.
         self._biases = _Biases()
         self._stop_is_banned = sampling.min_tokens > 0
-        self._longest_bad_start = max(map(len, sampling.bad_endings), default=0)
+        self._bad_start_lengths = frozenset(map(len, sampling.bad_endings))
+        self._longest_bad_start = max(self._bad_start_lengths, default=0)
         self._latest: tuple[int, ...] = ()  # The last generated tokens, as many as the longest start of a bad word.
         self._ends_bad_word = frozenset[int]()  # The tokens that would complete a bad word after those.
         self._has_begun = False
@@ -144,7 +145,7 @@ class AdjustmentBuilder:
 
     def _ban_bad_endings(self) -> None:
         """Ban the tokens that would now complete a bad word, and allow again those that no longer would."""
-        tails = (self._latest[start:] for start in range(len(self._latest) + 1))
+        tails = (self._latest[-length:] if length else () for length in self._bad_start_lengths)
         banned = frozenset[int]().union(*(self._sampling.bad_endings.get(tail, ()) for tail in tails))
         changed = banned ^ self._ends_bad_word
         self._ends_bad_word = banned

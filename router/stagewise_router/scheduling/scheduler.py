@@ -246,10 +246,15 @@ class Scheduler:
             return
         # Prompts beyond a full step for each stage would only hold pages while they wait.
         most_backlog = self._limits.stages * self._limits.tokens
-        backlog = sum(request.unscheduled_tokens for request in self.running if not request.scheduling.decoding)
+        priority = self._queue[0].sampling.priority
+        backlog = self._backlog(priority)
         pages_looked_up = 0
         while self._queue and len(self.running) < self._limits.sequences and backlog < most_backlog:
             request = self._queue[0]
+            if request.sampling.priority != priority:
+                priority = request.sampling.priority
+                backlog = self._backlog(priority)
+                continue
             if request in self._live:
                 # Stopping early is safe: each request looked up so far runs, or follows one, so another step will come.
                 if pages_looked_up >= _PAGES_LOOKED_UP_PER_STEP or self.cache.is_blocked(request):
@@ -262,6 +267,11 @@ class Scheduler:
                     self._start_running(request, match)
                     backlog += request.unscheduled_tokens
             heapq.heappop(self._queue)
+
+    def _backlog(self, priority: int) -> int:
+        """Count the prompt tokens that are still to be sent before those of a new request with this priority."""
+        ahead = (each for each in self.running if each.sampling.priority <= priority)
+        return sum(each.unscheduled_tokens for each in ahead if not each.scheduling.decoding)
 
     def _isolate_suspect(self, requests: list[Request]) -> list[Request]:
         """Return the requests that may go into the next step. While one is a suspect, it has the ring to itself."""

@@ -1,13 +1,13 @@
 """The body of a request to /v1/messages or /v1/messages/count_tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from stagewise_router.api.anthropic.content_blocks import AnyBlock, AnyTool, TextBlocks, text_or_list
 from stagewise_router.api.body import UNCOPIED, Body, Json
-from stagewise_router.api.schemas import ReasoningEffort, SamplingFields, StopList, TokenLimit
+from stagewise_router.api.schemas import ReasoningEffort, StopList, TokenLimit, TranslatedBody
 
 _MAX_OFFERED_TOOLS = 10_000  # Most may be deferred. The usual limit applies to those that the model hears of.
 
@@ -48,11 +48,11 @@ class ToolPolicy(Body):
     disable_parallel_tool_use: bool = False
 
 
-class MessagesBody(SamplingFields):
+class MessagesBody(TranslatedBody):
     """A request to /v1/messages, or to /v1/messages/count_tokens."""
 
-    unsupported = frozenset(["mcp_servers", "container", "thread"])
-    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {"mcp_servers": ([],), "service_tier": ("auto",)}
+    unsupported = TranslatedBody.unsupported | {"mcp_servers", "container", "thread"}
+    neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {**TranslatedBody.neutral_values, "mcp_servers": ([],)}
 
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: TextBlocks = Field(default=[])
@@ -63,12 +63,17 @@ class MessagesBody(SamplingFields):
     thinking: ThinkingOptions = ThinkingOptions(type="disabled")
     output_config: OutputOptions = OutputOptions()
     output_format: OutputSchema | None = None  # The older name of `output_config.format`.
-    chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
 
     @property
     def wants_reasoning(self) -> bool:
         """Whether the model is to reason."""
         return self.thinking.type != "disabled"
+
+    def ignored_fields(self) -> Iterator[str]:
+        """Yield also an effort that comes without reasoning."""
+        yield from super().ignored_fields()
+        if self.output_config.effort and not self.wants_reasoning:
+            yield "output_config.effort"
 
     def own_name(self, chat_name: str) -> str:
         """Return this API's name for a field of a chat request."""

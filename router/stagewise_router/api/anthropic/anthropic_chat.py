@@ -40,7 +40,6 @@ def as_chat(body: MessagesBody, renderer: Renderer) -> ChatBody:
         "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema.content}} if schema else None,
         "reasoning_effort": _effort(body, renderer),
-        "chat_template_kwargs": body.chat_template_kwargs,
     }
     return ChatBody.from_fields(body.shared_fields() | fields)
 
@@ -68,22 +67,25 @@ class _Toolbox:
         # Without the hosted search, which is left out, the model could never find a deferred tool.
         lists_all = any(isinstance(tool, LeftOut) and tool.type.startswith(_HOSTED_SEARCH) for tool in offered)
         self._listed = {name: tool for name, tool in self._known.items() if lists_all or not tool.defer_loading}
-        self._described: dict[str, blocks.ClientTool] = {}
+        self._later: dict[str, blocks.ClientTool] = {}
+        # The id() of each definition that the prompt has. Writing one again for each mention could fill the memory.
+        self._shown = {id(tool) for tool in self._listed.values()}
 
     def introduce(self, name: str, definition: blocks.AnyTool | None = None) -> str:
         """Let the model call a tool from here on, and return the text that tells it so."""
         tool = definition if isinstance(definition, blocks.ClientTool) else self._known.get(name)
         if tool is None:
             return f"The tool {name} is not available."
-        if tool is self._described.get(tool.name, self._listed.get(tool.name)):
+        self._later[tool.name] = tool
+        if id(tool) in self._shown:
             return f"The tool {tool.name} is available."
-        self._described[tool.name] = tool
+        self._shown.add(id(tool))
         return f"You may now call this tool too: {json.dumps(tool.as_function(), ensure_ascii=False)}"
 
     def for_chat(self) -> list[Json | UnlistedTool]:
         """Return the tools that the model has heard of, as a chat request's `tools`."""
         listed = [{"function": tool.as_function()} for tool in self._listed.values()]
-        later = [tool for name, tool in self._described.items() if name not in self._listed]
+        later = [tool for name, tool in self._later.items() if name not in self._listed]
         return [*listed, *(UnlistedTool.from_fields({"function": tool.as_function()}) for tool in later)]
 
 

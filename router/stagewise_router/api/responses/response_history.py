@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from stagewise_router.api.body import Json
 from stagewise_router.api.json_blocks import to_json
+from stagewise_router.api.json_limits import JsonTally
 from stagewise_router.api.prompt_checks import context_exceeded
 from stagewise_router.api.responses.input_items import InputItem, ItemReference
 from stagewise_router.api.responses.response_store import ResponseStore, StoredItem, StoredResponse
@@ -14,7 +15,7 @@ from stagewise_router.api.responses.responses_body import ResponsesBody
 
 # A conversation may grow about as large as one that is sent whole. Not every item takes room in the prompt.
 _MAX_STORED_BYTES = 16 << 20
-_MAX_ITEMS = 40_000
+_MAX_STORED_VALUES = 300_000
 _ITEM: Final = TypeAdapter[InputItem](InputItem)
 
 
@@ -30,9 +31,10 @@ class ResponseHistory:
             self._entries += store.history(key, body.previous_response_id)
         self._entries += (store.item(key, item.id) if isinstance(item, ItemReference) else item for item in body.input)
         self._to_store: list[StoredItem] = []
-        self.stored_bytes = sum(len(entry.json) for entry in self._entries if isinstance(entry, StoredItem))
-        if self.stored_bytes > _MAX_STORED_BYTES or len(self._entries) > _MAX_ITEMS:
-            problem = f"The conversation is over the limit of {_MAX_ITEMS} items or {_MAX_STORED_BYTES} stored bytes."
+        stored = [entry for entry in self._entries if isinstance(entry, StoredItem)]
+        self.stored_bytes = sum(len(item.json) for item in stored)
+        if self.stored_bytes > _MAX_STORED_BYTES or sum(item.values for item in stored) > _MAX_STORED_VALUES:
+            problem = f"The stored conversation is over {_MAX_STORED_BYTES} bytes or {_MAX_STORED_VALUES} JSON values."
             raise context_exceeded(max_model_len, f"{problem} Start a shorter one.", "input")
 
     def take_items(self) -> list[InputItem]:
@@ -45,12 +47,18 @@ class ResponseHistory:
     def add_response(self, response: Json) -> None:
         """Store a finished response with the conversation so far, unless its request said not to."""
         if self._is_kept:
-            output = [StoredItem(item["id"], to_json(item)) for item in response["output"]]
+            output = [_counted(item["id"], to_json(item)) for item in response["output"]]
             self._store.put(self._key, StoredResponse(response["id"], to_json(response), (*self._to_store, *output)))
 
 
 def _for_store(item: InputItem) -> StoredItem:
-    return StoredItem("", item.model_dump_json(exclude_unset=True).encode())
+    return _counted("", item.model_dump_json(exclude_unset=True).encode())
+
+
+def _counted(item_id: str, data: bytes) -> StoredItem:
+    tally = JsonTally()
+    tally.add(data)
+    return StoredItem(item_id, data, tally.items + tally.commas)
 
 
 def _from_store(stored: StoredItem) -> InputItem:

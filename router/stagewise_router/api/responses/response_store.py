@@ -1,6 +1,6 @@
 """Keeps finished responses in memory, apart for each API key, within one budget of bytes."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class StoredItem(NamedTuple):
 
     id: str
     json: bytes
+    values: int  # About how many values the JSON has, which decides the work of reading it again.
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,25 @@ class _Shelf:
     """The responses of one API key."""
 
     responses: OrderedDict[str, StoredResponse] = field(default_factory=OrderedDict)  # Least recently used first.
-    # Each item by its id, with the id of the newest response that has it.
-    items: dict[str, tuple[StoredItem, str]] = field(default_factory=dict)
+    items: dict[str, StoredItem] = field(default_factory=dict)  # Those that have an id, by that id.
+    item_uses: Counter[str] = field(default_factory=Counter)  # How often each of those occurs in the responses.
     size: int = 0
 
     def add(self, response: StoredResponse) -> None:
         self.responses[response.id] = response
-        self.items.update((item.id, (item, response.id)) for item in response.items if item.id)
+        for item in response.items:
+            if item.id:
+                self.items[item.id] = item
+                self.item_uses[item.id] += 1
         self.size += response.size
 
     def remove(self, response_id: str) -> None:
         response = self.responses.pop(response_id)
         for item in response.items:
-            if self.items.get(item.id) == (item, response_id):
-                del self.items[item.id]
+            if item.id:
+                self.item_uses[item.id] -= 1
+                if not self.item_uses[item.id]:
+                    del self.items[item.id], self.item_uses[item.id]
         self.size -= response.size
 
 
@@ -89,8 +95,7 @@ class ResponseStore:
         items = self._shelf(key).items
         if item_id not in items:
             raise ApiError(_not_stored("item", item_id), 404, "input")
-        item, _ = items[item_id]
-        return item
+        return items[item_id]
 
     def delete(self, key: str, response_id: str) -> None:
         """Forget a response, or raise a 404. Later responses of its conversation keep their copies of its items."""

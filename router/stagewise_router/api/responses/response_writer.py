@@ -42,7 +42,6 @@ class ResponseWriter(PartWriter):
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "usage": None,
             **echo,
         }
 

@@ -1,19 +1,21 @@
 """The body of a request to /v1/responses, and the chat request that means the same."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from stagewise_router.api.api_errors import ApiError
-from stagewise_router.api.body import UNCOPIED, Body, Json
+from stagewise_router.api.body import Body, Json
+from stagewise_router.api.json_blocks import to_json
 from stagewise_router.api.messages import MAX_TOOLS
 from stagewise_router.api.responses.input_items import InputItem, chat_messages
 from stagewise_router.api.responses.response_tools import FlatTool, OfferedTool, echoes, flat_name
-from stagewise_router.api.schemas import ChatBody, NamedSchema, ReasoningEffort, SamplingFields, TokenLimit
+from stagewise_router.api.schemas import ChatBody, NamedSchema, ReasoningEffort, TokenLimit, TranslatedBody
 
 _SEALED_REASONING = "reasoning.encrypted_content"
 _LOGPROBS = "message.output_text.logprobs"
+_MAX_METADATA_BYTES = 1 << 16  # Several events of a stream repeat it.
 
 
 class AnswerFormat(NamedSchema):
@@ -59,15 +61,15 @@ class ToolSelection(ChosenTool):
     tools: list[ChosenTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
 
-class ResponsesBody(SamplingFields):
+class ResponsesBody(TranslatedBody):
     """A request to /v1/responses."""
 
-    unsupported = frozenset(["background", "conversation", "prompt", "moderation", "top_logprobs"])
+    unsupported = TranslatedBody.unsupported | {"background", "conversation", "prompt", "top_logprobs"}
     neutral_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **TranslatedBody.neutral_values,
         "background": (False,),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
-        "service_tier": ("auto", "default"),
     }
 
     input: list[InputItem] = Field([], fail_fast=True)
@@ -81,7 +83,6 @@ class ResponsesBody(SamplingFields):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = Field([], fail_fast=True)
-    chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
@@ -94,6 +95,13 @@ class ResponsesBody(SamplingFields):
         if _LOGPROBS in include:
             raise ValueError("logprobs are not supported in this API; use /v1/chat/completions for them")
         return include
+
+    @field_validator("metadata")
+    @classmethod
+    def _check_metadata_size(cls, metadata: Json) -> Json:
+        if len(to_json(metadata)) > _MAX_METADATA_BYTES:
+            raise ValueError(f"give at most {_MAX_METADATA_BYTES} bytes")
+        return metadata
 
     @property
     def wants_sealed_reasoning(self) -> bool:
@@ -122,7 +130,6 @@ class ResponsesBody(SamplingFields):
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
-            "chat_template_kwargs": self.chat_template_kwargs,
         }
         return ChatBody.from_fields(self.shared_fields() | fields | self._tool_fields(tools))
 
@@ -154,7 +161,10 @@ class ResponsesBody(SamplingFields):
         elif selection.type == "allowed_tools":
             choice = selection.mode
             allowed = {flat_name(tool.namespace, tool.name) for tool in selection.tools}
-            tools = {name: tool for name, tool in tools.items() if name in allowed or tool.namespace in allowed - {""}}
+            whole_namespaces = {tool.name for tool in selection.tools if tool.type == "namespace"}
+            tools = {
+                name: tool for name, tool in tools.items() if name in allowed or tool.namespace in whole_namespaces
+            }
         elif selection.type in ("function", "custom"):
             choice = {"function": {"name": flat_name(selection.namespace, selection.name)}}
         else:
