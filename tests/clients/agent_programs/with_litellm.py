@@ -5,6 +5,7 @@ import json
 import litellm
 
 litellm.telemetry = False
+litellm.suppress_debug_info = True  # Otherwise it prints a link, since it has no prices for this model.
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
 
