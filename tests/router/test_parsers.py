@@ -157,6 +157,7 @@ REPLIES = {
         f"Here is my thought process:\nHm\nHere's my response:\n<tool_call>[{OBJECT}]",
         ("Hm", "", CALL),
     ),
+    "reasoning closed twice": (tagged("hermes"), "undecided", f"<think>Hm</think>\n</think>\n{HERMES}", ("Hm", "", CALL)),
     "unclosed reasoning": (tagged("hermes"), "undecided", f"<think>Hm\n{HERMES}\n{HERMES}\n", ("Hm", "", CALL * 2)),
     "a call that is only thought of": (
         tagged("hermes"),
@@ -180,6 +181,7 @@ VARIANTS = [
     ("kimi_k2", KIMI_K2.replace("functions.weather:0", " weather:12 ")),
     ("mistral", f"[TOOL_CALLS]weather{JSON}"),
     ("granite", f"<|tool_call|>{OBJECT}"),
+    ("granite", f"<function_call>[{OBJECT}]"),
 ]
 
 

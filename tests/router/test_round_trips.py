@@ -28,7 +28,7 @@ SCHEMA = {"type": "object", "properties": {key: schema for key, (schema, _) in V
 SCHEMAS = dict.fromkeys(["weather", "files.read-2", "mcp__a:b"], SCHEMA)
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in SCHEMAS]
 # These templates leave out a reply's reasoning, as the published ones do.
-DROP_REASONING = "deepseek_v3", "deepseek_v31"
+DROP_REASONING = "deepseek_v3", "deepseek_v31", "granite", "smollm3"
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

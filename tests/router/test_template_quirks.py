@@ -126,6 +126,13 @@ def test_tools_calls_and_results_are_described_for_a_template_without_them(rende
     assert re.fullmatch(r"<\|im_start\|>user\n.*R0.*", response, re.DOTALL)
 
 
+def test_smollm3_is_given_its_tools_and_results_that_it_can_tell_from_a_question(render):
+    rendered = render("smollm3", ASK, calling(reasoning="Hm"), result(), tools=TOOLS)
+    assert rendered.startswith(f"<tools>{json.dumps(TOOLS)}</tools><|im_start|>user\nAsk")
+    assert 'assistant\n<tool_call>\n{"name": "tide"' in rendered
+    assert "user\nThe tool tide returned:\nR0" in rendered
+
+
 def test_tools_that_cannot_be_called_are_not_described(render):
     assert render("smollm2", ASK, tools=TOOLS, tool_choice="none") == render("smollm2", ASK)
 

@@ -11,6 +11,7 @@ PYTHON_TAG = "<|python_tag|>"
 HERMES_CALL = "<tool_call>"
 HERMES_CALL_END = "</tool_call>"
 GRANITE_CALLS = "<|tool_call|>"
+GRANITE_STARTS = GRANITE_CALLS, HERMES_CALL, "<function_call>"  # Its models write any of these.
 MISTRAL_CALLS = "[TOOL_CALLS]"
 MISTRAL_CALL_ID = "[CALL_ID]"
 MISTRAL_ARGUMENTS = "[ARGS]"
@@ -47,9 +48,9 @@ def parse_hermes(state: ParseState) -> Parsing[None]:
 
 
 def parse_granite(state: ParseState) -> Parsing[None]:
-    """Read a list of calls as Granite 3 writes it: after one of two markers, or with no marker at all."""
+    """Read a list of calls as Granite 3 writes it: after one of its markers, or with no marker at all."""
     cursor = state.cursor
-    marker = yield from cursor.accept_any(GRANITE_CALLS, HERMES_CALL)
+    marker = yield from cursor.accept_any(*GRANITE_STARTS)
     yield from _parse_objects_or_list(state, known_tools_only=not marker)
     yield from cursor.accept(HERMES_CALL_END)
 

@@ -68,7 +68,7 @@ class MessageFitter:
         traits = self._traits
         tags = self._format.reasoning_tags
         content = message["content"]
-        if tags and traits.needs_reasoning_in_content and message.get("reasoning"):
+        if tags and tags.goes_in_content and not traits.shows_reasoning and message.get("reasoning"):
             content = f"{tags.starts[0]}{message['reasoning']}{tags.ends[0]}{content}"
         would_lose_text = content and not traits.shows_text_beside_calls and traits.shows_results_without_calls
         if would_lose_text or not traits.shows_calls:

@@ -16,11 +16,14 @@ class ReasoningTags:
     ends: tuple[str, ...]
     space_before: str = ""  # What the model writes before it opens its reasoning.
     answer_tags: tuple[str, ...] = ()  # These stand around the answer, and are not part of it.
+    # Whether past reasoning goes into a message's text, if the template ignores the field for it. Mistral's templates
+    # take it only as a part of the content. SmolLM3 answers worse if it is shown its past reasoning.
+    goes_in_content: bool = False
 
 
 THINK_TAGS: Final = ReasoningTags(("<think>",), ("</think>",))
 GLM_THINK_TAGS: Final = ReasoningTags(("<think>",), ("</think>",), space_before="\n")
-MISTRAL_THINK_TAGS: Final = ReasoningTags(("[THINK]",), ("[/THINK]",))
+MISTRAL_THINK_TAGS: Final = ReasoningTags(("[THINK]",), ("[/THINK]",), goes_in_content=True)
 GRANITE_33_TAGS: Final = ReasoningTags(("<think>",), ("</think>",), answer_tags=("<response>", "</response>"))
 GRANITE_32_PHRASES: Final = ReasoningTags(
     ("Here is my thought process:", "Here's my thought process:"), ("Here is my response:", "Here's my response:")
@@ -36,11 +39,10 @@ def parse_reasoning(tags: ReasoningTags, tool_parser: ToolParser, state: ParseSt
         state.add_content(spaces)
         return
     call_starts = tool_parser.start_markers if state.tools else ()
-    while (
-        marker := (yield from cursor.stream_until(*tags.ends, *call_starts, sink=state.add_reasoning))
-    ) in call_starts:
+    while (yield from cursor.stream_until(*tags.ends, *call_starts, sink=state.add_reasoning)) in call_starts:
         yield from _parse_calls_in_reasoning(tags, tool_parser, state)
-    cursor.take(len(marker))
+    while (yield from cursor.accept_any(*tags.ends)):  # SmolLM3 often closes its reasoning twice.
+        yield from cursor.read_spaces()
     state.end_reasoning()
 
 

@@ -35,7 +35,7 @@ class TemplateTraits:
     shows_results_without_calls: bool = True
     shows_result_ids: bool = True
     quotes_results: bool = False  # Whether it encodes a result as a JSON string.
-    needs_reasoning_in_content: bool = False
+    shows_reasoning: bool = True
     shows_system: bool = True  # Whether a system message at the start stays in the prompt, whatever follows it.
     shows_several_systems: bool = True  # At the start.
     shows_later_system: bool = True  # Whether a system message in the middle of a conversation stays in its place.
@@ -95,6 +95,8 @@ def find_traits(render: Render, tools_variable: str | None, chat_format: TaggedF
     one_round = prober.prompt(user, call, result)
     shows_calls = prober.shows_two_rounds(chat_format.tool_parser.start_markers[0])
     before_result = call if shows_calls else answer
+    # SmolLM3's template shows a result just as it shows a user's message, and the model then takes it for one.
+    hides_results = prober.prompt(user, answer, result) == prober.prompt(user, answer, result | {"role": "user"})
     long_id = "call_" + "a" * 24
     with_long_ids = user, _calling(1, call_id=long_id), result | {"tool_call_id": long_id}
     nameless_result = {key: value for key, value in result.items() if key != "name"}
@@ -108,11 +110,11 @@ def find_traits(render: Render, tools_variable: str | None, chat_format: TaggedF
         shows_calls=shows_calls,
         shows_several_calls=shows(user, _calling(1, 2), result, _result(2)),
         shows_text_beside_calls=answer["content"] in prober.prompt(user, call | answer, result),
-        shows_results=shows(user, before_result, result),
+        shows_results=shows(user, before_result, result) and not hides_results,
         shows_results_without_calls=shows(user, answer, result, _answer(2), _result(2)),
         shows_result_ids="zqotherid" in prober.prompt(user, before_result, result | {"tool_call_id": "zqotherid"}),
         quotes_results=r"zq\"quote" in prober.prompt(user, before_result, result | {"content": 'zq"quote'}),
-        needs_reasoning_in_content=prober.needs_reasoning_in_content(chat_format, before_result),
+        shows_reasoning=prober.shows_reasoning(before_result),
         shows_system=shows(system, user, answer, second_user),
         shows_several_systems=shows(system, second_system, user)
         and prober.prompt(system, second_system, user) != as_user,
@@ -176,17 +178,10 @@ class _Prober:
         first, middle, last = (_message(role, number) for number in (1, 2, 3))
         return self.shows(first, _user(1), _answer(1), middle, _user(2), last)
 
-    def needs_reasoning_in_content(self, chat_format: TaggedFormat, message: _Json) -> bool:
-        """Say whether a template ignores a message's field for reasoning, but keeps reasoning that is in its text."""
-        tags = chat_format.reasoning_tags
-        if not tags:
-            return False
-        switched_on = dict.fromkeys(SWITCHES, True)
-        in_fields = message | {"reasoning": "zq_thought", "reasoning_content": "zq_thought"}
-        if "zq_thought" in self.prompt(_user(1), in_fields, _result(1), **switched_on):
-            return False
-        in_content = {"role": "assistant", "content": f"{tags.starts[0]}zq_thought{tags.ends[0]}zq_answer"}
-        return "zq_thought" in self.prompt(_user(1), in_content, _user(2), **switched_on)
+    def shows_reasoning(self, message: _Json) -> bool:
+        """Say whether the field for reasoning reaches the prompt, in a message that a result follows."""
+        fields = {"reasoning": "zq_thought", "reasoning_content": "zq_thought"}
+        return "zq_thought" in self.prompt(_user(1), message | fields, _result(1), **dict.fromkeys(SWITCHES, True))
 
 
 def _message(role: str, number: int) -> _Json:

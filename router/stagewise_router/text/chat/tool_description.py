@@ -12,13 +12,15 @@ _Json = dict[str, Any]
 _TOOLS_TEXT = """You have access to the following tools:
 <tools>{tools}</tools>
 
-To call tools, reply in exactly this format, with no other text:
+If the request needs one of these tools, reply in exactly this format, with no other text:
 {example}
 {note}
-Call a tool whenever one can help with the request. Once you have its result, answer the user in plain text."""
+If it does not, or once you have the tool's result, answer the user in plain text."""
 _XML_NOTE = "Write a string as it is, and any other value as JSON.\n"
 _EXAMPLE_CALL = {"name": "tool_name", "arguments": {"text_argument": "value", "number_argument": 1}}
-_RESULT_TEXT = "<tool_response>\n{content}\n</tool_response>"
+_RESULT_TEXT = "{tool} returned:\n{content}\n\n"
+# Without this after the results, SmolLM2 often makes the same call again.
+_NEXT_STEP_TEXT = "Use this to answer me in plain text, or call another tool if you need more."
 
 
 def describe_tools(tools: Sequence[_Json], syntax: ToolParser) -> str:
@@ -32,4 +34,5 @@ def describe_tools(tools: Sequence[_Json], syntax: ToolParser) -> str:
 
 def describe_results(results: Sequence[_Json]) -> str:
     """Return the text of a user's message that gives the results of some calls."""
-    return "\n".join(_RESULT_TEXT.format(name=each["name"], content=each["content"]) for each in results)
+    texts = [_RESULT_TEXT.format(tool=f"The tool {each['name']}".strip(), content=each["content"]) for each in results]
+    return "".join(texts) + _NEXT_STEP_TEXT

@@ -93,7 +93,7 @@ HERMES_LIST: Final = replace(
 GRANITE: Final = replace(
     HERMES,
     parse_calls=json_calls.parse_granite,
-    start_markers=(GRANITE_CALLS, HERMES_CALL),
+    start_markers=json_calls.GRANITE_STARTS,
     between_calls=", ",
     enclosures=(Enclosure(f"{GRANITE_CALLS}[", "]"), Enclosure(f"{HERMES_CALL}[", "]"), Enclosure("[", "]")),
     opening_brackets="[",
