@@ -18,12 +18,16 @@ from stagewise_proto.arithmetic import ceil_div
 from stagewise_proto.errors import StagewiseError, describe_layers, gib
 from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.media.model_vision import ModelVision
 from stagewise_router.placement import cuts, layer_split
 from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare
 from stagewise_router.placement.plan import Plan
+from stagewise_router.placement.tower_fit import check_room_for_tower
+from stagewise_router.placement.tower_memory import PlannedTower
 from stagewise_router.settings import PREDICTION_LAYER, RouterSettings
 from stagewise_stage.loader import DTYPES, Loader
+from stagewise_stage.vision.tower_loader import TowerLoader
 
 _log = logging.getLogger(__name__)
 # One entry of --memory, in lower case: 24g, 24 gib or 4x24gb.
@@ -82,6 +86,15 @@ def show(settings: RouterSettings, sizes: list[int], ranks: int) -> None:
     describe = functools.cache(functools.partial(loader.describe, Ops(torch.device("cpu"), DTYPES[loader.dtype])))
     arrange = functools.partial(_arrange, spec=spec, describe=describe, drafter=_named_drafter(settings, spec))
     arrangement = arrange(settings, sizes, ranks)
+    why_no_images = None
+    try:
+        if tower := _planned_tower(settings, spec, loader, arrangement.plan.context):
+            with_tower = arrange(settings, sizes, ranks, tower=tower)
+            if arrangement.cache_tokens:  # If not even the text fits, the report says what is missing for both.
+                check_room_for_tower(settings, with_tower.plan, arrangement.plan)
+            arrangement, arrange = with_tower, functools.partial(arrange, tower=tower)
+    except StagewiseError as error:
+        why_no_images = error
     plan = arrangement.plan
 
     console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -91,6 +104,11 @@ def show(settings: RouterSettings, sizes: list[int], ranks: int) -> None:
     for stage, layers in enumerate(plan.split):
         if mapped := sum(plan.model.layers[index].mapped_bytes for index in layers):
             console.print(f"Stage {stage} also reads {gib(mapped)} of tables in its host's memory, not in its GPU's.")
+    if plan.tower:
+        weights, work = gib(plan.tower.memory.weight_bytes), gib(plan.tower.memory.working_bytes)
+        console.print(f"The first stage's weights include {weights} for the vision tower, and {work} for its work.")
+    elif why_no_images:
+        console.print(f"Only text would be served. {why_no_images}")
     if plan.drafter:
         size = gib(plan.model.drafter_bytes)
         console.print(f"The last stage's weights include {size} for the {plan.drafter.kind.value} and its work.")
@@ -147,6 +165,16 @@ def _named_drafter(settings: RouterSettings, target: pb.ModelSpec) -> PlannedDra
     return PlannedDrafter(spec, loader.describe(Ops(torch.device("cpu"), DTYPES[loader.dtype])))
 
 
+def _planned_tower(settings: RouterSettings, spec: pb.ModelSpec, loader: Loader, context: int) -> PlannedTower | None:
+    """Return the model's vision tower, if it has one and images are not turned off."""
+    vision = ModelVision.read(settings, spec.source)
+    if vision is None:
+        return None
+    tower = vision.tower_spec(context)
+    ops = Ops(torch.device("cpu"), DTYPES[loader.dtype])
+    return PlannedTower(tower, TowerLoader(loader, tower, ops, accelerator=True).memory)
+
+
 def _arrange(
     settings: RouterSettings,
     sizes: Sequence[int],
@@ -154,6 +182,7 @@ def _arrange(
     spec: pb.ModelSpec,
     describe: Callable[[int], pb.ModelDescription],
     drafter: PlannedDrafter | None,
+    tower: PlannedTower | None = None,
 ) -> _Arrangement:
     """Plan as a router would. `describe` gives the model's sizes for a stage of so many ranks."""
     devices = [
@@ -165,7 +194,7 @@ def _arrange(
         Host(group[0], speed=len(group), ranks=list(map(RankShare, group, describe(len(group)).rank_shares)))
         for group in groups
     ]
-    plan = Plan.make(settings, spec, describe(ranks), hosts, settings.split, drafter)
+    plan = Plan.make(settings, spec, describe(ranks), hosts, settings.split, drafter, tower)
     uses = plan.estimated_uses()
     sizing = plan.sizing(MIN_PAGE_SIZE)
     utilization = settings.gpu_memory_utilization

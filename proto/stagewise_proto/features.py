@@ -20,3 +20,6 @@ class Feature(StrEnum):
     RANKS = "ranks"
     # The stage answers Cancel, obeys `LoadRequest.drafter`, and as the last stage answers `Step.guess_requests`.
     DRAFTING = "drafting"
+    # The stage answers CheckTower and EncodeImage, obeys `LoadRequest.tower`, and reads a step's `image_rows` and
+    # `rotary_positions`.
+    IMAGES = "images"

@@ -13,6 +13,12 @@ MAX_DRAFTING_REQUESTS = 8
 # With int8 activations, each block of this many values shares one bfloat16 scale.
 INT8_BLOCK = 32
 _INT8_SCALE_BYTES = 2
+# The axes of a position in a model that turns an image's tokens by their place in it: time, height and width.
+POSITION_AXES = 3
+# The largest image: its file, its pixels, and its longer side. The photos of a 64-megapixel camera are within these.
+MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_PIXELS = 8192 * 8192
+MAX_IMAGE_SIDE = 32768
 
 # Room for the largest step's activations and logits. A GPU also needs its libraries' workspaces and CUDA graphs.
 _GPU_WORKING_BYTES = 1536 << 20

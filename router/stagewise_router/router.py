@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from stagewise_proto.channels import Address
+from stagewise_proto.errors import StagewiseError
+from stagewise_proto.image_files import BadImage
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.control.cluster import Cluster
 from stagewise_router.control.recovery import Supervisor
 from stagewise_router.control.startup import start_up
 from stagewise_router.engine.engine import Engine
 from stagewise_router.engine.streams import Unavailable
+from stagewise_router.media.image_prompt import ImagePromptWriter
+from stagewise_router.media.image_reader import ImageReader
+from stagewise_router.media.model_vision import ModelVision
 from stagewise_router.settings import RouterSettings
 from stagewise_router.status_report import describe_pace, describe_router
 from stagewise_router.telemetry.holdups import HoldupDetector
@@ -29,6 +34,14 @@ class Serving:
 
     engine: Engine
     text: ModelText
+
+
+@dataclass(frozen=True)
+class ImageTools:
+    """The parts that a request with images goes through."""
+
+    reader: ImageReader
+    writer: ImagePromptWriter
 
 
 class Router:
@@ -49,6 +62,7 @@ class Router:
         self._text_folder = text_folder
         self._cluster = Cluster(settings, source, stages, spares)
         self._serving: Serving | None = None
+        self._image_tools: ImageTools | None = None
 
     async def start(self) -> None:
         """Load the tokenizer, and form the first ring."""
@@ -56,6 +70,7 @@ class Router:
         text = await asyncio.to_thread(ModelText, self.settings, self._text_folder)
         if name := self.settings.draft_model:
             self._cluster.drafter_choice.draft_model = await asyncio.to_thread(pin_draft_model, name, text.tokenizer)
+        await asyncio.to_thread(self._prepare_for_images, text)
         pipeline, ring = await start_up(self._cluster)
         self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
         gc.freeze()  # Otherwise a full collection would walk all of transformers between two tokens.
@@ -85,6 +100,12 @@ class Router:
             raise Unavailable(f"The server is starting: {self._activities()}. Try again when /health answers 200.")
         return self._serving
 
+    def image_tools(self) -> ImageTools:
+        """Return what reads a request's images and writes its prompt, or raise if the ring takes no images."""
+        if self._image_tools is None or not self.serving().engine.pipeline.plan.tower:
+            raise BadImage(f"{self._cluster.tower_choice.why_not} Leave the images out.")
+        return self._image_tools
+
     def check_health(self) -> None:
         """Raise Unavailable, naming the stage at fault, unless the whole ring can serve."""
         engine = self.serving().engine
@@ -103,7 +124,24 @@ class Router:
         state = self._state()
         pace = describe_pace(self._serving.engine.ring, state) if self._serving else None
         events = list(self._recent_log.latest)
+        sees = self._serving is not None and self._serving.engine.pipeline.plan.tower is not None
+        state["images_per_prompt"] = self.settings.images_per_prompt if sees else 0
         return state | {"traffic": self.metrics.traffic(), "pace": pace, "events": events}
+
+    def _prepare_for_images(self, text: ModelText) -> None:
+        """Read how the model sees. Whatever is wrong with that, it can still serve text."""
+        choice = self._cluster.tower_choice
+        try:
+            vision = ModelVision.read(self.settings, self._text_folder)
+            if vision is None:
+                return
+            vision.check_tokens(text.tokenizer.added)
+        except StagewiseError as error:
+            choice.go_without(error)
+            return
+        choice.vision = vision
+        writer = ImagePromptWriter(vision, text.renderer, text.tokenizer.added)
+        self._image_tools = ImageTools(ImageReader(self.settings, vision.geometry), writer)
 
     def _state(self) -> dict[str, Any]:
         """Return the part of the status that is quick to make, which is all that the metrics need."""

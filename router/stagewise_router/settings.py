@@ -35,6 +35,9 @@ def sampling_defaults(config: Mapping[str, Any], origin: str) -> dict[str, float
 LOOK_UP_ONLY: Final = "ngram"
 PREDICTION_LAYER: Final = "mtp"
 
+# The most images in a prompt, by default. An agent that keeps its screenshots in the conversation sends dozens.
+DEFAULT_IMAGE_LIMIT = 100
+
 # Connections that may wait to be accepted: enough for a burst of clients that arrive together.
 LISTEN_BACKLOG = 2048
 
@@ -79,6 +82,9 @@ class RouterSettings:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     strict_requests: bool = False
+    image_limit: int | None = None  # The most images in a prompt, if --limit-mm-per-prompt gives it.
+    allowed_media_domains: tuple[str, ...] = ()
+    processor_overrides: Mapping[str, Any] = field(default_factory=dict)  # From --mm-processor-kwargs.
     model_defaults: bool = True  # Whether sampling defaults come from the model's generation_config.json.
     sampling_overrides: Mapping[str, float] = field(default_factory=dict)
     seed: int | None = None  # It seeds the series from which requests with no seed of their own get one.
@@ -131,6 +137,11 @@ class RouterSettings:
         if not self.speculative_tokens or self.speculative_model in (LOOK_UP_ONLY, PREDICTION_LAYER):
             return None
         return self.speculative_model
+
+    @property
+    def images_per_prompt(self) -> int:
+        """The most images that a prompt may have, if the model can see."""
+        return DEFAULT_IMAGE_LIMIT if self.image_limit is None else self.image_limit
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -107,6 +107,7 @@ def _describe_stage(stage: StageHandle, holdups: HoldupDetector) -> _Json:
         "kernel_check": _describe_kernel_check(loaded.kernel_check) if loaded.HasField("kernel_check") else None,
         "graphs": loaded.graphs,
         "weight_bytes": loaded.weight_bytes,
+        "tower_bytes": loaded.tower.weight_bytes,
         "load_id": loaded.load_id or None,
     }
 

@@ -1,6 +1,7 @@
 """Describes a model from its config, checks its checkpoint, and loads a range of its layers."""
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
@@ -15,7 +16,7 @@ from stagewise_stage.checkpoint import formats, shards
 from stagewise_stage.checkpoint.tensors import Checkpoint, RandomTensors
 from stagewise_stage.generic.refusals import explaining
 from stagewise_stage.model_sizes import ModelSizes
-from stagewise_stage.models import FAMILIES, parse_config
+from stagewise_stage.models import has_family, parse_config
 from stagewise_stage.models.base import LayerShape, Model, ModelConfig, share_of
 from stagewise_stage.models.prediction import PredictionConfig
 from stagewise_stage.parallel.collectives import Collectives
@@ -39,10 +40,9 @@ def config_of(raw: dict[str, Any]) -> ModelConfig:
 
 def _generic_config(raw: dict[str, Any]) -> "GenericConfig | None":
     """Return the config for the generic path, or None if the model has a family of its own."""
-    model_type = str(raw.get("model_type"))
-    if model_type in FAMILIES:
+    if has_family(raw):
         return None
-    with explaining(model_type):  # Another version of transformers may lack what this imports.
+    with explaining(str(raw.get("model_type"))):  # Another version of transformers may lack what this imports.
         from stagewise_stage.generic.generic_config import parse_generic_config  # Importing transformers takes seconds.
     return parse_generic_config(raw)
 
@@ -74,6 +74,7 @@ class Loader:
             expert_parallel=spec.expert_parallel or expert_parallel,
         )
         weights = Weights(Ops(device, stored_dtype), self._storage, Collectives())
+        self.raw_config = raw
         self._is_drafter = spec.role != pb.ModelSpec.ROLE_TARGET
         if not self._is_drafter:  # A drafter is quantized by default, so there it is no mistake.
             _refuse_to_quantize_again(spec, weights)
@@ -122,20 +123,14 @@ class Loader:
     def check(self, layers: range, ops: Ops, ranks: int = 1) -> pb.CheckReply:
         """Check these layers' tensors from headers alone, and return their size and what is still to download."""
         sizes = self._sizes(ops)
-        manifest = self._checked_manifest(layers, sizes)
-        reply = pb.CheckReply(weight_bytes=manifest.nbytes)
+        reply = self._reply_to_check(self._checked_manifest(layers, sizes))
         reply.rank_weight_bytes.extend(sizes.weight_bytes(layers, rank) for rank in self._ranks(ranks))
-        if isinstance(self._source, Checkpoint) and (downloads := self._source.downloads(manifest.needs)):
-            reply.MergeFrom(pb.CheckReply(downloads=downloads, disk=shards.cache_disk()))
         return reply
 
     def fetch(self, layers: range, ops: Ops, progress: Progress) -> Manifest:
         """Check these layers, download those of their files that are not on this host, and return their manifest."""
         manifest = self._checked_manifest(layers, self._sizes(ops))
-        if isinstance(self._source, RandomTensors):
-            self._source.needs = manifest.needs
-        else:
-            self._source.fetch(manifest.needs, progress)
+        self._fetch(manifest, progress)
         return manifest
 
     def load(self, layers: range, ops: Ops, progress: Progress, collectives: Collectives) -> tuple[Model, int]:
@@ -145,6 +140,43 @@ class Loader:
             manifest = self._sizes(ops).manifest(layers, collectives.rank)
         progress.begin("loading", manifest.nbytes)
         return self.config.build(layers, Weights(ops, self._storage, collectives, progress)), manifest.nbytes
+
+    def manifest(self, ops: Ops) -> Manifest:
+        """Return an empty manifest of this checkpoint."""
+        return Manifest(ops, self._storage, WHOLE)
+
+    def check_part(self, build: Callable[[Weights], object], ops: Ops) -> tuple[Manifest, pb.CheckReply]:
+        """Check the tensors of a part that is no layer, such as a vision tower, by building it against a manifest."""
+
+        def list_tensors() -> Manifest:
+            manifest = self.manifest(ops)
+            build(manifest)
+            return manifest
+
+        manifest = list_tensors()
+        if isinstance(self._source, Checkpoint):
+            self._source.inspect(manifest.needs)
+            manifest = list_tensors()  # The headers have settled each matrix's format.
+            self._source.require(manifest.needs, is_known=lambda name: True)  # The layers' checks see to all others.
+        return manifest, self._reply_to_check(manifest)
+
+    def fetch_part(self, manifest: Manifest, ops: Ops, progress: Progress) -> Weights:
+        """Download the files of a part that has been checked, and return the weights to build it with."""
+        self._fetch(manifest, progress)
+        progress.begin("loading", manifest.nbytes)
+        return Weights(ops, self._storage, Collectives(), progress)
+
+    def _reply_to_check(self, manifest: Manifest) -> pb.CheckReply:
+        reply = pb.CheckReply(weight_bytes=manifest.nbytes)
+        if isinstance(self._source, Checkpoint) and (downloads := self._source.downloads(manifest.needs)):
+            reply.MergeFrom(pb.CheckReply(downloads=downloads, disk=shards.cache_disk()))
+        return reply
+
+    def _fetch(self, manifest: Manifest, progress: Progress) -> None:
+        if isinstance(self._source, RandomTensors):
+            self._source.needs = manifest.needs
+        else:
+            self._source.fetch(manifest.needs, progress)
 
     def _sizes(self, ops: Ops) -> ModelSizes:
         return ModelSizes(self.config, self.layer_shapes, self._storage, ops)

@@ -93,23 +93,29 @@ def generate(folder, cuts, prompts, max_tokens=4, drafter=None, **options):
         request.look_up = drafter or request.look_up
         scheduler.add(request)
     while step := scheduler.schedule():
-        sampled = wire.SampledTokens(_pass_through(runners, wire.encode(step, cache)))
+        sampled = wire.SampledTokens(pass_through(runners, wire.encode(step, cache)))
         scheduler.observe(step, 1, 1)  # Every step takes as long, so any draft is worth sending.
         for new_token in scheduler.complete(sampled.token_ids):
             tokens[new_token.request].append(sampled.token(*new_token))
-    return [{"choices": [{"logprobs": _logprobs(each)}]} for each in tokens.values()]
+    return list(map(as_completion, tokens.values()))
 
 
-def _pass_through(runners, step):
+def pass_through(runners, step, fill_images=None):
     tensors = {}
     for runner in runners:
         checked = runner.check(step)
         buffer = runner.receive_buffer(checked)
         if tensors:
             buffer.copy_(torch.cat([tensor.flatten() for tensor in tensors.values()]))
+        elif step.image_rows:
+            fill_images(buffer, step)
         tensors = runner.run(checked, buffer)().tensors
         runner.declare_outputs(step)
     return pb.Result(**{name: np.asarray(tensor).tobytes() for name, tensor in tensors.items()})
+
+
+def as_completion(tokens):
+    return {"choices": [{"logprobs": _logprobs(tokens)}]}
 
 
 def _logprobs(tokens):

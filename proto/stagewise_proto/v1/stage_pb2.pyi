@@ -270,7 +270,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests", "can_fetch", "rank_shares", "has_prediction_layer", "drafter_bytes")
+    __slots__ = ("dtype", "vocab_size", "max_positions", "groups", "layers", "embedding_bytes", "head_bytes", "tied_embedding", "digests", "can_fetch", "rank_shares", "has_prediction_layer", "drafter_bytes", "tower_bytes")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +291,7 @@ class ModelDescription(_message.Message):
     RANK_SHARES_FIELD_NUMBER: _ClassVar[int]
     HAS_PREDICTION_LAYER_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOWER_BYTES_FIELD_NUMBER: _ClassVar[int]
     dtype: str
     vocab_size: int
     max_positions: int
@@ -304,7 +305,8 @@ class ModelDescription(_message.Message):
     rank_shares: _containers.RepeatedCompositeFieldContainer[ModelDescription]
     has_prediction_layer: bool
     drafter_bytes: int
-    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ..., can_fetch: bool = ..., rank_shares: _Optional[_Iterable[_Union[ModelDescription, _Mapping]]] = ..., has_prediction_layer: bool = ..., drafter_bytes: _Optional[int] = ...) -> None: ...
+    tower_bytes: int
+    def __init__(self, dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., embedding_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., tied_embedding: bool = ..., digests: _Optional[_Mapping[str, str]] = ..., can_fetch: bool = ..., rank_shares: _Optional[_Iterable[_Union[ModelDescription, _Mapping]]] = ..., has_prediction_layer: bool = ..., drafter_bytes: _Optional[int] = ..., tower_bytes: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "span")
@@ -411,6 +413,64 @@ class CheckReply(_message.Message):
     rank_weight_bytes: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, weight_bytes: _Optional[int] = ..., downloads: _Optional[_Mapping[str, int]] = ..., disk: _Optional[_Union[Disk, _Mapping]] = ..., rank_weight_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class TowerSpec(_message.Message):
+    __slots__ = ("processor_json", "most_tokens")
+    PROCESSOR_JSON_FIELD_NUMBER: _ClassVar[int]
+    MOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    processor_json: str
+    most_tokens: int
+    def __init__(self, processor_json: _Optional[str] = ..., most_tokens: _Optional[int] = ...) -> None: ...
+
+class CheckTowerRequest(_message.Message):
+    __slots__ = ("model", "tower")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOWER_FIELD_NUMBER: _ClassVar[int]
+    model: ModelSpec
+    tower: TowerSpec
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., tower: _Optional[_Union[TowerSpec, _Mapping]] = ...) -> None: ...
+
+class CheckTowerReply(_message.Message):
+    __slots__ = ("memory", "files")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    memory: TowerMemory
+    files: CheckReply
+    def __init__(self, memory: _Optional[_Union[TowerMemory, _Mapping]] = ..., files: _Optional[_Union[CheckReply, _Mapping]] = ...) -> None: ...
+
+class TowerMemory(_message.Message):
+    __slots__ = ("weight_bytes", "working_bytes", "kept_tokens")
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORKING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    weight_bytes: int
+    working_bytes: int
+    kept_tokens: int
+    def __init__(self, weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kept_tokens: _Optional[int] = ...) -> None: ...
+
+class ImagePiece(_message.Message):
+    __slots__ = ("epoch", "image_id", "tokens", "kept_ids", "digest", "data")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    image_id: int
+    tokens: int
+    kept_ids: _containers.RepeatedScalarFieldContainer[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, epoch: _Optional[int] = ..., image_id: _Optional[int] = ..., tokens: _Optional[int] = ..., kept_ids: _Optional[_Iterable[int]] = ..., digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class EncodeImageReply(_message.Message):
+    __slots__ = ("seconds", "error")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    error: str
+    def __init__(self, seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+
 class Disk(_message.Message):
     __slots__ = ("id", "path", "free_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -422,7 +482,7 @@ class Disk(_message.Message):
     def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id", "int8_activations", "kernel_check", "expert_parallel", "drafter")
+    __slots__ = ("model", "layers", "limits", "attention_backend", "enforce_eager", "router_id", "int8_activations", "kernel_check", "expert_parallel", "drafter", "tower")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -433,6 +493,7 @@ class LoadRequest(_message.Message):
     KERNEL_CHECK_FIELD_NUMBER: _ClassVar[int]
     EXPERT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
+    TOWER_FIELD_NUMBER: _ClassVar[int]
     model: ModelSpec
     layers: LayerRange
     limits: StepLimits
@@ -443,10 +504,11 @@ class LoadRequest(_message.Message):
     kernel_check: str
     expert_parallel: bool
     drafter: ModelSpec
-    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ..., kernel_check: _Optional[str] = ..., expert_parallel: bool = ..., drafter: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
+    tower: TowerSpec
+    def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ..., kernel_check: _Optional[str] = ..., expert_parallel: bool = ..., drafter: _Optional[_Union[ModelSpec, _Mapping]] = ..., tower: _Optional[_Union[TowerSpec, _Mapping]] = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers", "kernel_check", "ranks", "generic_path", "drafter", "drafter_error")
+    __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers", "kernel_check", "ranks", "generic_path", "drafter", "drafter_error", "tower", "tower_error")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -469,6 +531,8 @@ class LoadReply(_message.Message):
     GENERIC_PATH_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOWER_FIELD_NUMBER: _ClassVar[int]
+    TOWER_ERROR_FIELD_NUMBER: _ClassVar[int]
     layers: LayerRange
     backends: _containers.ScalarMap[int, str]
     page_multiple: int
@@ -484,7 +548,9 @@ class LoadReply(_message.Message):
     generic_path: bool
     drafter: LoadReply
     drafter_error: str
-    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., model_layers: _Optional[int] = ..., kernel_check: _Optional[_Union[KernelCheck, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankMemory, _Mapping]]] = ..., generic_path: bool = ..., drafter: _Optional[_Union[LoadReply, _Mapping]] = ..., drafter_error: _Optional[str] = ...) -> None: ...
+    tower: TowerMemory
+    tower_error: str
+    def __init__(self, layers: _Optional[_Union[LayerRange, _Mapping]] = ..., backends: _Optional[_Mapping[int, str]] = ..., page_multiple: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., working_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., graphs: bool = ..., load_id: _Optional[str] = ..., model: _Optional[_Union[ModelSpec, _Mapping]] = ..., model_layers: _Optional[int] = ..., kernel_check: _Optional[_Union[KernelCheck, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankMemory, _Mapping]]] = ..., generic_path: bool = ..., drafter: _Optional[_Union[LoadReply, _Mapping]] = ..., drafter_error: _Optional[str] = ..., tower: _Optional[_Union[TowerMemory, _Mapping]] = ..., tower_error: _Optional[str] = ...) -> None: ...
 
 class RankMemory(_message.Message):
     __slots__ = ("weight_bytes", "working_bytes")
@@ -604,7 +670,7 @@ class CancelReply(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "token_ids", "starts", "lengths", "tables", "sampling", "activations", "timings", "cancelled", "guess_requests", "next_token_ids")
+    __slots__ = ("epoch", "number", "token_ids", "starts", "lengths", "tables", "sampling", "activations", "timings", "cancelled", "guess_requests", "next_token_ids", "image_rows", "rotary_positions")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -617,6 +683,8 @@ class Step(_message.Message):
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     GUESS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROTARY_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     token_ids: bytes
@@ -629,7 +697,21 @@ class Step(_message.Message):
     cancelled: bool
     guess_requests: _containers.RepeatedCompositeFieldContainer[GuessRequest]
     next_token_ids: bytes
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., cancelled: bool = ..., guess_requests: _Optional[_Iterable[_Union[GuessRequest, _Mapping]]] = ..., next_token_ids: _Optional[bytes] = ...) -> None: ...
+    image_rows: _containers.RepeatedCompositeFieldContainer[ImageRows]
+    rotary_positions: bytes
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[PageTable, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., activations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., cancelled: bool = ..., guess_requests: _Optional[_Iterable[_Union[GuessRequest, _Mapping]]] = ..., next_token_ids: _Optional[bytes] = ..., image_rows: _Optional[_Iterable[_Union[ImageRows, _Mapping]]] = ..., rotary_positions: _Optional[bytes] = ...) -> None: ...
+
+class ImageRows(_message.Message):
+    __slots__ = ("image_id", "first_embedding", "first_row", "count")
+    IMAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    image_id: int
+    first_embedding: int
+    first_row: int
+    count: int
+    def __init__(self, image_id: _Optional[int] = ..., first_embedding: _Optional[int] = ..., first_row: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class GuessRequest(_message.Message):
     __slots__ = ("sequence", "stream", "pages", "end", "before_result", "after_result", "base_chance", "chance_per_probability", "previous_step", "is_ahead")

@@ -84,6 +84,16 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.FromString,
                 )
+        self.CheckTower = channel.unary_unary(
+                '/stagewise.v1.Stage/CheckTower',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerReply.FromString,
+                )
+        self.EncodeImage = channel.stream_unary(
+                '/stagewise.v1.Stage/EncodeImage',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.ImagePiece.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.EncodeImageReply.FromString,
+                )
 
 
 class StageServicer(object):
@@ -191,6 +201,22 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckTower(self, request, context):
+        """Works out the size of a model's vision tower, and checks its tensors from file headers. Fetches no weights and
+        changes nothing. This call and the next need the feature "images".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeImage(self, request_iterator, context):
+        """Runs the first stage's vision tower on one image, while steps go on. The stage keeps the image's embeddings for
+        the steps of the open epoch, until a later call leaves the image out of `kept_ids`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StageServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -263,6 +289,16 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.SerializeToString,
+            ),
+            'CheckTower': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckTower,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerReply.SerializeToString,
+            ),
+            'EncodeImage': grpc.stream_unary_rpc_method_handler(
+                    servicer.EncodeImage,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.ImagePiece.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.EncodeImageReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -509,5 +545,39 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Cancel',
             stagewise__proto_dot_v1_dot_stage__pb2.CancelRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.CancelReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckTower(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/CheckTower',
+            stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.CheckTowerReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EncodeImage(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/stagewise.v1.Stage/EncodeImage',
+            stagewise__proto_dot_v1_dot_stage__pb2.ImagePiece.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.EncodeImageReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -22,6 +22,10 @@ class DrafterFailed(StagewiseError):
     """The last stage could not load the drafter, or make its cache."""
 
 
+class TowerFailed(StagewiseError):
+    """The first stage could not load the vision tower."""
+
+
 def load_ids(stages: Iterable[StageHandle]) -> tuple[str, ...]:
     """Return the ids that name what these stages have loaded."""
     return tuple(stage.info.loaded.load_id for stage in stages)
@@ -34,10 +38,13 @@ async def assemble(
     if settings.random_weights and not previous:
         _log.warning("--load-format dummy: the weights are random, so the output is noise.")
     await together(_load(settings, plan, stage, layers) for stage, layers in zip(stages, plan.split, strict=True))
+    if error := stages[0].info.loaded.tower_error:
+        raise TowerFailed(f"{stages[0]}: {error}")
     _check_drafter(stages[-1])
     loads = load_ids(stages)
     # Free memory varies from moment to moment, and a new size would empty the prefix cache. So the old size stays.
-    if previous and previous.is_held(plan.split, loads) and previous.plan.drafter == plan.drafter:
+    has_same_parts = previous and (previous.plan.drafter, previous.plan.tower) == (plan.drafter, plan.tower)
+    if previous and has_same_parts and previous.is_held(plan.split, loads):
         size = previous.cache
     else:
         size = _size_cache(settings, stages, plan)
@@ -70,6 +77,7 @@ async def _load(settings: RouterSettings, plan: Plan, stage: StageHandle, layers
         router_id=stage.router_id,
         int8_activations=settings.int8_activations,
         drafter=plan.drafter.spec if plan.drafter else None,
+        tower=plan.tower.spec if plan.tower else None,
     )
     if stage.has(Feature.KERNEL_CHECK):
         request.kernel_check = settings.kernel_check
@@ -90,6 +98,7 @@ def _size_cache(settings: RouterSettings, stages: Sequence[StageHandle], plan: P
     sizing = plan.sizing(page_size)
     used_bytes = [[rank.weight_bytes + rank.working_bytes for rank in stage.rank_memory] for stage in stages]
     used_bytes[-1][0] += loads[-1].drafter.weight_bytes + loads[-1].drafter.working_bytes
+    used_bytes[0][0] += loads[0].tower.weight_bytes + loads[0].tower.working_bytes
     level = sizing.fit(plan.memory_uses(used_bytes), settings.gpu_memory_utilization)
     size = CacheSize(page_size, sizing.tokens(level), tuple(sizing.pools(level)))
 

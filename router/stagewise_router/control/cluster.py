@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from stagewise_proto.channels import Address
+from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
-from stagewise_router.control.assembly import DrafterFailed, assemble
+from stagewise_router.control.assembly import DrafterFailed, TowerFailed, assemble
 from stagewise_router.control.drafter_choice import DrafterChoice
 from stagewise_router.control.members import Members
 from stagewise_router.control.preflight import Preflight
+from stagewise_router.control.tower_choice import TowerChoice
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.placement.plan import Plan
 from stagewise_router.placement.sizing import DoesNotFit
@@ -26,7 +28,8 @@ class Cluster:
         self.spec = settings.spec(source)
         self.members = Members(settings, stages, spares)
         self.drafter_choice = DrafterChoice(settings, source)
-        self._preflight = Preflight(settings, self.spec, self.drafter_choice)
+        self.tower_choice = TowerChoice(settings)
+        self._preflight = Preflight(settings, self.spec, self.drafter_choice, self.tower_choice)
         self._ring: Ring | None = None
 
     async def plan(self, split: tuple[range, ...] | None, previous: Pipeline | None = None) -> Plan:
@@ -47,16 +50,28 @@ class Cluster:
         return pipeline, ring
 
     async def _assemble(self, plan: Plan, previous: Pipeline | None) -> Pipeline:
-        """Carry out a plan. If only loading shows that its drafter fails or does not fit, try again without."""
+        """Carry out a plan. If only loading shows that its drafter or tower fails or does not fit, go without that."""
         stages = self.members.stages
-        try:
-            return await assemble(self.settings, stages, plan, previous)
-        except (DrafterFailed, DoesNotFit) as error:
-            if plan.drafter is None:
-                raise
-            self.drafter_choice.go_without(error, is_start_up=previous is None)
-        plain = await self._preflight.make_plan(stages, plan.split, previous, may_draft=False)
-        return await assemble(self.settings, stages, plain, previous)
+        may_draft = may_see = True
+        while True:
+            try:
+                return await assemble(self.settings, stages, plan, previous)
+            except (DrafterFailed, TowerFailed, DoesNotFit) as error:
+                if self._is_the_tower_at_fault(plan, error):
+                    self.tower_choice.go_without(error)
+                    may_see = False
+                elif plan.drafter:
+                    self.drafter_choice.go_without(error, is_start_up=previous is None)
+                    may_draft = False
+                else:
+                    raise
+            plan = await self._preflight.make_plan(stages, plan.split, previous, may_draft, may_see)
+
+    def _is_the_tower_at_fault(self, plan: Plan, error: StagewiseError) -> bool:
+        """Say whether to give up the tower. If memory is short, a drafter that nobody named goes first."""
+        if plan.tower is None or isinstance(error, DrafterFailed):
+            return False
+        return isinstance(error, TowerFailed) or plan.drafter is None or bool(self.settings.speculative_model)
 
     async def close(self) -> None:
         """End the epoch and every heartbeat, which frees the stages for another router."""

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from stagewise_proto.errors import StagewiseError, gib
 from stagewise_proto.features import Feature
 from stagewise_proto.group_kinds import is_recurrent
-from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.plan import Plan
@@ -79,9 +78,7 @@ class DrafterChoice:
             )
 
     def _longest_request(self, plan: Plan) -> int:
-        sizing = plan.sizing(MIN_PAGE_SIZE)
-        level = sizing.fit(plan.estimated_uses(), self._settings.gpu_memory_utilization)
-        return min(plan.context, sizing.tokens(level))
+        return plan.longest_request(self._settings.gpu_memory_utilization)
 
 
 async def _checked_drafter(spec: pb.ModelSpec, stages: Sequence[StageHandle]) -> tuple[PlannedDrafter, pb.CheckReply]:

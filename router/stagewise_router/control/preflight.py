@@ -10,10 +10,12 @@ from stagewise_proto.limits import MIN_PAGE_SIZE
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.control.assembly import load_ids
 from stagewise_router.control.drafter_choice import DrafterChoice
+from stagewise_router.control.tower_choice import TowerChoice
 from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare
 from stagewise_router.placement.pipeline import Pipeline
 from stagewise_router.placement.plan import Plan, layer_range
+from stagewise_router.placement.tower_memory import PlannedTower
 from stagewise_router.settings import RouterSettings
 from stagewise_router.transport.stage_handle import StageFault, StageHandle
 from stagewise_router.transport.tasks import together
@@ -31,10 +33,20 @@ class _FileDigest(NamedTuple):
     first_seen_on: str
 
 
+class _FileChecks(NamedTuple):
+    """What the stages have said of a plan's files."""
+
+    layers: Sequence[pb.CheckReply]  # One for each stage.
+    tower: pb.CheckReply | None = None
+
+
 class Preflight:
     """Makes the plan for each ring of one router. It remembers the checkpoint, so that a spare cannot bring another."""
 
-    def __init__(self, settings: RouterSettings, spec: pb.ModelSpec, drafter_choice: DrafterChoice) -> None:
+    def __init__(
+        self, settings: RouterSettings, spec: pb.ModelSpec, drafter_choice: DrafterChoice, tower_choice: TowerChoice
+    ) -> None:
+        self._tower_choice = tower_choice
         self._drafter_choice = drafter_choice
         self._settings = settings
         self._spec = spec
@@ -47,6 +59,7 @@ class Preflight:
         split: tuple[range, ...] | None,
         previous: Pipeline | None,
         may_draft: bool = True,
+        may_see: bool = True,
     ) -> Plan:
         """Return a plan that has passed every check, with the given split or else the best."""
         await _check_links(stages)
@@ -64,32 +77,52 @@ class Preflight:
         plan = make()
         _check_pins(stages, plan)
         if previous and previous.is_held(plan.split, load_ids(stages)):  # All of it has been checked before.
-            plan = make(previous.plan.drafter if may_draft else None)
+            plan = make(previous.plan.drafter if may_draft else None, previous.plan.tower if may_see else None)
         else:
-            checks = await self._check_weights(stages, plan)
+            files = _FileChecks(await self._check_weights(stages, plan))
+            if may_see:  # The tower comes first, since a drafter only adds speed.
+                plan, files = await self._with_tower(stages, plan, files, make)
             if may_draft:
-                plan = await self._with_drafter(stages, plan, checks, make, is_start_up=previous is None)
+                plan = await self._with_drafter(stages, plan, files, make, is_start_up=previous is None)
         self._digests = digests
         return plan
+
+    async def _with_tower(
+        self, stages: Sequence[StageHandle], text_only: Plan, files: _FileChecks, make: Callable[..., Plan]
+    ) -> tuple[Plan, _FileChecks]:
+        """Return a checked plan with a vision tower if there is to be one, and the checks of that plan's files."""
+        with_tower = files
+
+        async def replan(tower: PlannedTower, own_check: pb.CheckReply) -> Plan:
+            nonlocal with_tower
+            plan = make(tower=tower)
+            has_moved_layers = plan.split != text_only.split
+            checks = await self._check_weights(stages, plan) if has_moved_layers else files.layers
+            _check_disks([*stages, stages[0]], [*checks, own_check])
+            with_tower = _FileChecks(checks, own_check)
+            return plan
+
+        plan = await self._tower_choice.add_to(text_only, stages, replan)
+        return plan, with_tower if plan.tower else files
 
     async def _with_drafter(
         self,
         stages: Sequence[StageHandle],
         plain: Plan,
-        checks: Sequence[pb.CheckReply],
-        make: Callable[[PlannedDrafter], Plan],
+        files: _FileChecks,
+        make: Callable[..., Plan],
         is_start_up: bool,
     ) -> Plan:
-        """Return a checked plan with a drafter if there is to be one. `checks` are those of the plain plan."""
+        """Return a checked plan with a drafter if there is to be one. `files` are those of the plain plan."""
 
         async def replan(drafter: PlannedDrafter, own_check: pb.CheckReply) -> Plan:
-            plan = make(drafter)
+            plan = make(drafter, plain.tower)
             has_moved_layers = plan.split != plain.split
-            target_checks = await self._check_weights(stages, plan) if has_moved_layers else checks
+            target_checks = await self._check_weights(stages, plan) if has_moved_layers else files.layers
             if drafter.spec.source != self._spec.source:  # Two models' shards may have the same names.
                 downloads = {f"{drafter.spec.source.name}/{name}": size for name, size in own_check.downloads.items()}
                 own_check = pb.CheckReply(disk=own_check.disk, downloads=downloads)
-            _check_disks([*stages, stages[-1]], [*target_checks, own_check])
+            _check_disks([*stages, stages[0], stages[-1]], [*target_checks, files.tower or pb.CheckReply(), own_check])
             return plan
 
         return await self._drafter_choice.add_to(plain, stages, replan, is_start_up)

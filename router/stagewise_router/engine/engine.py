@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
+from stagewise_proto.errors import gib
 from stagewise_proto.features import Feature
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.engine import wire
+from stagewise_router.engine.image_feed import ImageFeed
 from stagewise_router.engine.streams import GenerationFailed, Overloaded, TokenStream, Unavailable
 from stagewise_router.kv.cache import Cache
 from stagewise_router.kv.hashes import PrefixHasher
@@ -28,7 +30,9 @@ _log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 1  # A quiet stream hears from us about this often, so that no proxy closes it.
 _DRAIN_POLL_SECONDS = 0.05
+_MOST_IMAGE_BYTES = 1 << 30  # For the files of all open requests, which are kept for a recovery.
 _SHUTTING_DOWN = "The server is shutting down."
+_NO_TOWER = "A stage was lost, and the rest cannot run the vision tower. Leave the images out, or see the log."
 _NOT_FINITE = (
     "The model's logits are not finite. "
     "The weights may be damaged, or overflow in this dtype: try --dtype bfloat16 or float32."
@@ -62,6 +66,7 @@ class Engine:
         self._settings = settings
         self._metrics = metrics
         self._streams: dict[Request, TokenStream] = {}  # One entry for each open request.
+        self._images = ImageFeed(self.scheduler, self._streams.keys(), metrics, self._fail, self._feed_ring)
         self._recovery_deadline: asyncio.TimerHandle | None = None
 
     # The API calls these.
@@ -81,6 +86,9 @@ class Engine:
         self.check_room()
         if not all(map(self._shorten_to_fit, requests)):
             raise self._too_long()
+        if any(map(self._lacks_tower, requests)):
+            raise Unavailable(_NO_TOWER)
+        self._check_room_for_images(requests)
         stream = TokenStream(request_id)
         for request in requests:
             self._streams[request] = stream
@@ -137,6 +145,7 @@ class Engine:
     def pause(self, fault: str, seconds_ago: float) -> None:
         """Make requests wait for a ring that broke `seconds_ago`. They fail when the recovery timeout is over."""
         self.fault = fault
+        self._images.stop()
         self.scheduler.interrupt()
         timeout = self._settings.recovery_timeout
         reason = f"The ring has not recovered in {timeout:g} s: {fault}. Bring that stage back, and try again."
@@ -157,6 +166,8 @@ class Engine:
         for request in list(self._streams):
             if not request.finish_reason and not self._shorten_to_fit(request):
                 self._fail(request, self._too_long())
+            elif not request.finish_reason and self._lacks_tower(request):
+                self._fail(request, Unavailable(_NO_TOWER))
         self.scheduler.resume(ring.epoch, pipeline.plan.limits, cache)
         self._feed_ring()
 
@@ -179,6 +190,7 @@ class Engine:
     def stop(self) -> None:
         """Fail every open request at once."""
         self.closing = True
+        self._images.stop()
         self.scheduler.interrupt()
         self._refuse_all(_SHUTTING_DOWN)
 
@@ -204,6 +216,7 @@ class Engine:
                 self._send(step)
             except Exception:
                 self._send_without_faulty_requests(step)
+        self._images.feed(self.ring)
         if scheduler.newly_stale:
             self.ring.cancel(scheduler.newly_stale)
             scheduler.newly_stale.clear()
@@ -213,7 +226,10 @@ class Engine:
     def _encode(self, step: Step) -> pb.Step:
         repeated_bits = self.ring.last_stage_has(Feature.REPEATED_BITS)
         next_tokens = self.pipeline.plan.limits.drafter is DrafterKind.PREDICTION_LAYER
-        return wire.encode(step, self.scheduler.cache, repeated_bits, next_tokens)
+        message = wire.encode(step, self.scheduler.cache, repeated_bits, next_tokens)
+        if self.pipeline.plan.tower:
+            wire.add_images(message, step, self.scheduler.images)
+        return message
 
     def _send(self, step: Step) -> None:
         self.ring.send(self._encode(step), int(step.work.tokens), step.prompt_tokens)
@@ -266,6 +282,17 @@ class Engine:
         request.shorten(self.pipeline.max_model_len)
         return len(request.tokens) < self.pipeline.max_model_len
 
+    def _check_room_for_images(self, requests: Sequence[Request]) -> None:
+        if not any(request.images for request in requests):
+            return
+        images = {image for request in [*self._streams, *requests] for image in request.images}  # Choices share them.
+        if sum(len(image.file) for image in images) > _MOST_IMAGE_BYTES:
+            self._metrics.outcomes["refused"] += 1
+            raise Overloaded(f"The images of open requests fill {gib(_MOST_IMAGE_BYTES)}. Try again shortly.")
+
+    def _lacks_tower(self, request: Request) -> bool:
+        return bool(request.images) and self.pipeline.plan.tower is None
+
     def _too_long(self) -> Unavailable:
         limit = self.pipeline.max_model_len
         return Unavailable(
@@ -287,6 +314,7 @@ class Engine:
         if stream is None:
             return
         self.scheduler.cancel(request)
+        self._images.stop_if_unwanted(request)
         stream.outcomes.add(outcome)
         self._metrics.outcomes[outcome] += 1
         if outcome in ("stop", "length"):

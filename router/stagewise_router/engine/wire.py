@@ -9,7 +9,9 @@ from stagewise_proto.arithmetic import ceil_div
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.kv.allocators import Allocator
 from stagewise_router.kv.cache import Cache
+from stagewise_router.requests.prompt_images import rotary_positions
 from stagewise_router.requests.request import Chunk, FinishReason, Request, ScoredToken
+from stagewise_router.scheduling.image_pool import ImagePool
 from stagewise_router.scheduling.step import Step
 from stagewise_router.scheduling.windows import NOT_FINITE
 
@@ -57,6 +59,29 @@ def encode(step: Step, cache: Cache, repeated_bits: bool = False, next_tokens: b
         guess_requests=_guess_requests(step, cache) if step.guess_requests else (),
         next_token_ids=_next_tokens(step.chunks) if next_tokens else b"",
     )
+
+
+def add_images(message: pb.Step, step: Step, pool: ImagePool) -> None:
+    """Add to a step's message which rows take an image's embeddings, and any positions that images have changed."""
+    first_row = 0
+    has_position_axes = False
+    for request, start, end, _ in step.chunks:
+        for image in request.images:
+            has_position_axes = has_position_axes or image.grid is not None
+            if image.overlaps(start, end):
+                message.image_rows.extend(
+                    pb.ImageRows(
+                        image_id=pool.id_of(request, image),
+                        first_embedding=run.first_embedding,
+                        first_row=first_row + run.position - start,
+                        count=run.length,
+                    )
+                    for run in image.runs_within(start, end)
+                )
+        first_row += end - start
+    if has_position_axes:
+        axes = (rotary_positions(request.images, start, end) for request, start, end, _ in step.chunks)
+        message.rotary_positions = b"".join(axes)
 
 
 def _guess_requests(step: Step, cache: Cache) -> list[pb.GuessRequest]:

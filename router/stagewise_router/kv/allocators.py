@@ -61,9 +61,17 @@ class Allocator(ABC):
     def release(self, holding: Holding) -> None:
         self.pool.release(holding.all_pages())
 
-    def _last_reusable_page(self, request: Request) -> int:
-        """Return the hit that the same prompt would get if it came again, since its last token is always computed."""
-        return (len(request.tokens) - 1) // self._page_size
+    def _likely_hits(self, request: Request, branch: int) -> list[int]:
+        """List the hits that later requests are likely to get from this one, the most valuable first.
+
+        They are where it parts from an earlier prompt, where the same prompt would resume, since its last token is
+        always computed, and where another question about its images would.
+        """
+        last_token = len(request.tokens) - 1
+        hits = [branch, last_token // self._page_size]
+        if request.images:
+            hits.append(min(request.images[-1].end, last_token) // self._page_size)
+        return hits
 
 
 class PagedAllocator(Allocator):
@@ -91,7 +99,7 @@ class PagedAllocator(Allocator):
         return self.pool.find(request.kv.hashes[first:hit]), self._hold_until(len(request.tokens), first) - hit
 
     def admit(self, request: Request, hit: int, branch: int) -> Holding:
-        likely_hits = hit, branch, self._last_reusable_page(request)
+        likely_hits = hit, *self._likely_hits(request, branch)
         return Holding(
             pages=array("i", self.pool.acquire(*self.needs(request, hit))),
             first=self._first_visible_page(hit * self._page_size),
@@ -166,7 +174,7 @@ class RecurrentAllocator(Allocator):
         restore = Restore(hit * self._page_size, snapshot[0] if snapshot else ZERO_STATE)
         holding = Holding(array("i", [state]), restore=restore)
         # Plan snapshots where later requests are likely to resume, as long as there are pages to spare.
-        for page in branch, self._last_reusable_page(request):
+        for page in self._likely_hits(request, branch):
             position = page * self._page_size
             if page > hit and position not in holding.snapshots and self.pool.available:
                 (holding.snapshots[position],) = self.pool.acquire((), 1)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from stagewise_router.requests.request import Request
 
+_POSITION_BYTES = 4
+
 
 def _sha256(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
 class PrefixHasher:
-    """Hashes each full page of a request, from the page's tokens and the hash of the page before.
+    """Hashes each full page of a request, from the page's tokens and images and the hash of the page before.
 
     The chain starts from the request's salt and from every stage's fingerprint. So a stage that has restarted, or has
     changed its layers, is never credited with a page that it does not hold.
@@ -45,4 +47,9 @@ class PrefixHasher:
         size = self.page_size
         for page in range(len(hashes), tokens // size):
             previous = hashes[-1] if hashes else _sha256(self._root + request.cache_salt.encode())
-            hashes.append(_sha256(previous + request.tokens[page * size : (page + 1) * size].tobytes()))
+            start, end = page * size, (page + 1) * size
+            content = request.tokens[start:end].tobytes()
+            for image in request.images:  # All images have the same token ids, so only this tells them apart.
+                if image.overlaps(start, end):
+                    content += image.digest + image.start.to_bytes(_POSITION_BYTES, "little")
+            hashes.append(_sha256(previous + content))

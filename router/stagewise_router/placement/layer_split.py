@@ -147,7 +147,7 @@ def _embedding_and_head_bytes(model: pb.ModelDescription, layers: range) -> int:
     size = model.head_bytes + model.drafter_bytes if has_head else 0
     if has_embedding and not (has_head and model.tied_embedding):  # A tied head is the embedding's own table.
         size += model.embedding_bytes
-    return size
+    return size + model.tower_bytes if has_embedding else size
 
 
 def memory_function(model: pb.ModelDescription, cache_bytes: Sequence[int]) -> Callable[[range], int]:

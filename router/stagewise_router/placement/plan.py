@@ -11,6 +11,7 @@ from stagewise_router.placement import cuts, layer_split
 from stagewise_router.placement.drafter_memory import PlannedDrafter
 from stagewise_router.placement.layer_split import Host, RankShare, Shortfall
 from stagewise_router.placement.sizing import MemoryUse, Sizing, usable_bytes
+from stagewise_router.placement.tower_memory import PlannedTower
 from stagewise_router.scheduling.step import SchedulerLimits
 from stagewise_router.settings import RouterSettings
 
@@ -38,6 +39,7 @@ class Plan:
     needed_tokens: int  # The smallest cache worth starting with.
     cache_tokens: int | None  # The size of the cache, if the operator chose one.
     drafter: PlannedDrafter | None = None  # If set, `model` and `shares` count its memory.
+    tower: PlannedTower | None = None  # Likewise.
 
     @classmethod
     def make(
@@ -48,6 +50,7 @@ class Plan:
         hosts: Sequence[Host],
         split: tuple[range, ...] | None,
         drafter: PlannedDrafter | None = None,
+        tower: PlannedTower | None = None,
     ) -> Self:
         """Make a plan with the given split, or else with the fastest that fits."""
         context = settings.max_model_len or model.max_positions
@@ -64,7 +67,12 @@ class Plan:
             shares[-1][0] = RankShare(device, drafter.added_to(sizes, device))
             model = drafter.added_to(model, device)
             limits = replace(limits, drafter=drafter.kind)
-        unsplit = cls(spec, model, (), shares, limits, context, needed, settings.kv_cache_tokens, drafter)
+        if tower:
+            device, sizes = shares[0][0]
+            shares[0][0] = RankShare(device, tower.added_to(sizes))
+            model = tower.added_to(model)
+            limits = replace(limits, image_tokens=tower.memory.kept_tokens)
+        unsplit = cls(spec, model, (), shares, limits, context, needed, settings.kv_cache_tokens, drafter, tower)
         split = split or unsplit._choose_split(hosts, settings.gpu_memory_utilization)
         layer_split.check_tiling(split, len(model.layers))
         cuts.check_enough_pieces(model, len(split))
@@ -92,6 +100,11 @@ class Plan:
             for shares, layers in zip(self.shares, self.split, strict=True)
         ]
         return self.memory_uses(used_bytes)
+
+    def longest_request(self, gpu_share: float) -> int:
+        """Foretell the most tokens that a request can have. Raise DoesNotFit if even the smallest cache has no room."""
+        sizing = self.sizing(MIN_PAGE_SIZE)
+        return min(self.context, sizing.tokens(sizing.fit(self.estimated_uses(), gpu_share)))
 
     def _choose_split(self, hosts: Sequence[Host], gpu_share: float) -> tuple[range, ...]:
         """Return the fastest split with room for the longest request, or else for the longest that can be had."""

@@ -1,13 +1,14 @@
 """A request as the scheduler sees it: one sequence of tokens, and how far it has got."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol, Self
 
 from stagewise_router.requests.adjustments import AdjustmentBuilder
 from stagewise_router.requests.drafter import Drafter, Guess
 from stagewise_router.requests.look_up import LookUp
+from stagewise_router.requests.prompt_images import PromptImage
 from stagewise_router.requests.remote_drafter import RemoteDrafter
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.requests.states import BlameState, DraftState, KvState, SchedulingState
@@ -96,10 +97,12 @@ class Request:
         sampling: SamplingParams,
         cache_salt: str = "",
         grammar: TokenConstraint | None = None,
+        images: Sequence[PromptImage] = (),
     ) -> None:
         # The prompt, and then what was generated. After a preemption or a lost stage, all else is rebuilt from these.
         self.tokens = array("i", prompt)
         self.prompt_tokens = len(self.tokens)
+        self.images = images  # In the order of the prompt.
         self.sampling = sampling
         self.cache_salt = cache_salt
         self.grammar = grammar
@@ -140,7 +143,7 @@ class Request:
     def sibling(self, seed: int) -> "Request":
         """Return another choice for the same prompt. It shares this one's hashes, and leaves the scoring to it."""
         sampling = replace(self.sampling, seed=seed, prompt_logprobs=None)
-        other = Request(self.tokens[: self.prompt_tokens], sampling, self.cache_salt)
+        other = Request(self.tokens[: self.prompt_tokens], sampling, self.cache_salt, images=self.images)
         other.shared = self.shared
         return other
 

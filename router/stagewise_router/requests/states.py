@@ -98,4 +98,5 @@ class BlameState:
     furthest: int = 0  # The most tokens that it has ever had computed.
     losses: int = 0  # How many losses of a stage in a row have found the positions of `place` in flight.
     place: range = range(0)
+    lost_encodings: int = 0  # How often the first stage has been lost while it encoded one of its images.
     suspect_until: int = 0  # If not 0, it is a suspect, and runs alone until this many tokens are computed.

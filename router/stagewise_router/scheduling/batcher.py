@@ -17,6 +17,7 @@ from stagewise_router.kv.cache import Cache
 from stagewise_router.requests.request import Chunk, Request
 from stagewise_router.scheduling.cost_model import CostModel, Prices, Work
 from stagewise_router.scheduling.draft_prices import mean_context
+from stagewise_router.scheduling.image_pool import ImagePool
 from stagewise_router.scheduling.speculation import DraftPolicy
 from stagewise_router.scheduling.step import SchedulerLimits, Step
 
@@ -43,10 +44,11 @@ _LEAST_SHARE_WHEN_SPREAD = 1 / 128  # Spreading never goes below this, so the en
 class Batcher:
     """Makes steps out of the requests that hold pages. `queued` is always how many others wait to be admitted."""
 
-    def __init__(self, limits: SchedulerLimits, cache: Cache) -> None:
+    def __init__(self, limits: SchedulerLimits, cache: Cache, images: ImagePool) -> None:
         self.cost_model = CostModel(limits.lanes, limits.stages)
         self._limits = limits
         self._cache = cache
+        self._images = images
         self.draft_policy = DraftPolicy(limits, cache, self.cost_model)
 
     def has_room(self, in_flight: Sequence[Step], running: Sequence[Request], queued: int) -> bool:
@@ -199,8 +201,9 @@ class Batcher:
         return chunks
 
     def _longest_chunk(self, request: Request) -> int:
-        """Count the tokens up to the end of the prompt, or up to where the cache wants a recurrent state saved."""
-        return self._cache.chunk_limit(request) - request.scheduling.scheduled
+        """Count the tokens up to the prompt's end, a recurrent state's snapshot, or an image that is not ready."""
+        tokens = self._cache.chunk_limit(request) - request.scheduling.scheduled
+        return min(tokens, self._images.ready_tokens(request)) if request.images else tokens
 
 
 def _longest_waiting(decoding: Sequence[Request], count: int) -> list[Request]:

@@ -14,6 +14,7 @@ from stagewise_router.requests.request import Chunk, Request
 from stagewise_router.scheduling import blame, windows
 from stagewise_router.scheduling.batcher import Batcher
 from stagewise_router.scheduling.cost_model import Work
+from stagewise_router.scheduling.image_pool import ImageJob, ImagePool
 from stagewise_router.scheduling.shared_prefixes import SharedPrefixes
 from stagewise_router.scheduling.speculation import DraftPolicy
 from stagewise_router.scheduling.step import SchedulerLimits, Step
@@ -39,9 +40,10 @@ class Scheduler:
         self.preemptions = 0
         self.draft_counts = DraftCounts()
         self.newly_stale: list[int] = []  # The numbers of steps that need no computing. The driver empties it.
+        self.images = ImagePool(limits.image_tokens)
 
         self._limits = limits
-        self._batcher = Batcher(limits, cache)
+        self._batcher = Batcher(limits, cache, self.images)
         self._live: set[Request] = set()  # Every request that has neither finished nor been cancelled.
         self._queue: list[Request] = []  # A heap by arrival. A cancelled entry stays until it comes to the top.
         self._shared_prefixes = SharedPrefixes()
@@ -91,6 +93,12 @@ class Scheduler:
             for chunk in step.chunks:
                 chunk.request.scheduling.newest_step = step.number
         return step
+
+    def next_image(self) -> ImageJob | None:
+        """Return an image for the first stage to encode, if it is free and one is needed. Tell `images` the outcome."""
+        if self.epoch == _NO_EPOCH or not self._limits.image_tokens:
+            return None
+        return self.images.start_job(self.running, self.in_flight)
 
     def expects(self, epoch: int, number: int) -> bool:
         """Say whether this step is the oldest in flight, and not one of an earlier epoch that has come back late."""
@@ -184,7 +192,8 @@ class Scheduler:
         self.cache = cache
         self.epoch = epoch
         self._limits = limits
-        self._batcher = Batcher(limits, cache)
+        self.images = ImagePool(limits.image_tokens)  # A stage keeps embeddings for one epoch.
+        self._batcher = Batcher(limits, cache, self.images)
         self._next_step = 0
 
     def _next_microbatch(self) -> Step | None:
@@ -196,6 +205,8 @@ class Scheduler:
             runnable = self.running
         else:
             runnable = self.running[:blocked]
+        if self._limits.image_tokens:
+            runnable = [request for request in runnable if not self.images.is_waiting(request)]
         self._queued = self.waiting
 
         decodes, prompts = self._batcher.shape(self._isolate_suspect(runnable), self.in_flight, self._queued)
@@ -243,9 +254,10 @@ class Scheduler:
         """Start waiting requests, strictly in order of arrival, so that nothing overtakes a preempted one."""
         if not self._queue or len(self.running) >= self._limits.sequences:
             return
-        # Prompts beyond a full step for each stage would only hold pages while they wait.
+        # Prompts beyond a full step for each stage would only hold pages while they wait. What lies behind an image
+        # that is not ready does not count, or one slow image would keep all other requests out.
         most_backlog = self._limits.stages * self._limits.tokens
-        backlog = sum(request.unscheduled_tokens for request in self.running if not request.scheduling.decoding)
+        backlog = sum(self.images.ready_tokens(request) for request in self.running if not request.scheduling.decoding)
         pages_looked_up = 0
         while self._queue and len(self.running) < self._limits.sequences and backlog < most_backlog:
             request = self._queue[0]
@@ -259,7 +271,7 @@ class Scheduler:
                     if not self.cache.admit(request, match):
                         return
                     self._start_running(request, match)
-                    backlog += request.unscheduled_tokens
+                    backlog += self.images.ready_tokens(request)
             heapq.heappop(self._queue)
 
     def _isolate_suspect(self, requests: list[Request]) -> list[Request]:

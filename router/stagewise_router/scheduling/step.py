@@ -26,6 +26,7 @@ class SchedulerLimits:
     sequences: int  # The most requests that run at once. It is no more than `tokens`.
     draft_tokens: int = 0  # The most guesses in one window of a request.
     drafter: DrafterKind | None = None
+    image_tokens: int = 0  # The most embeddings of images that the first stage keeps. It is 0 without a vision tower.
 
     @property
     def tokens_in_flight(self) -> int:

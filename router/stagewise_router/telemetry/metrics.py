@@ -66,6 +66,10 @@ class Metrics(Collector):
         self._cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._cache_hits = self._counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._generation_tokens = self._counter("generation_tokens", "Tokens generated.")
+        self._images = Counter("stagewise_images_encoded", "Images through the vision tower.", registry=self.registry)
+        self._image_seconds = Counter(
+            "stagewise_image_encoding_seconds", "The time that those images took there.", registry=self.registry
+        )
         self.preemptions = self._counter("num_preemptions", "Requests set aside for lack of pages.")
         self.first_token = self._latency("time_to_first_token", "The time from arrival to the first token.")
         self.token_gap = self._latency("inter_token_latency", "The time between a request's deliveries of tokens.")
@@ -79,6 +83,11 @@ class Metrics(Collector):
         self._links = defaultdict[tuple[str, str], _LinkTotals](_LinkTotals)  # By source and target.
         self._recent_traffic = deque[_StepTraffic]()
         self.registry.register(self)
+
+    def record_image(self, seconds: float) -> None:
+        """Count an image that the first stage has encoded."""
+        self._images.inc()
+        self._image_seconds.inc(seconds)
 
     def record_first_token(self, seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
         """Count a request's prompt, now that its first token has come."""

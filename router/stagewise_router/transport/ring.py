@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -114,6 +114,18 @@ class Ring:
             call = stage.stub.Cancel(request, timeout=self._timeout)
             self._cancel_calls.add(call)  # gRPC abandons a call that nobody holds.
             call.add_done_callback(self._cancel_calls.discard)
+
+    async def encode_image(self, header: pb.ImagePiece, file: bytes) -> pb.EncodeImageReply:
+        """Have the first stage encode an image for this epoch. The file goes in pieces, so steps pass between them."""
+        header.epoch = self.epoch
+
+        def pieces() -> Iterator[pb.ImagePiece]:
+            yield header
+            for start in range(0, len(file), framing.FRAME_BYTES):
+                yield pb.ImagePiece(data=file[start : start + framing.FRAME_BYTES])
+
+        reply: pb.EncodeImageReply = await self._stages[0].stub.EncodeImage(pieces())
+        return reply
 
     def record_trip(self, result: pb.Result, returned: float) -> Trip:
         """Add a step's trip to the timeline, and return it. Call this for every result, in order."""

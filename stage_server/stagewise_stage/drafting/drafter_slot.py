@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 
-from stagewise_kernels.tuning.tuner import describe
 from stagewise_proto import files
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.group_kinds import full_group_index
@@ -18,8 +17,9 @@ from stagewise_stage.drafting.draft_model import DraftModel
 from stagewise_stage.drafting.guess_service import GuessService
 from stagewise_stage.drafting.local_drafter import LocalDrafter
 from stagewise_stage.drafting.prediction_drafter import PredictionDrafter
+from stagewise_stage.execution.optional_parts import explain_error, without_router
 from stagewise_stage.execution.runner import Runner
-from stagewise_stage.hardware.device import OUT_OF_MEMORY, exit_if_broken
+from stagewise_stage.hardware.device import exit_if_broken
 from stagewise_stage.loader import config_of
 from stagewise_stage.progress import Progress
 
@@ -50,14 +50,14 @@ class DrafterSlot:
 
     def empty_unless_made_for(self, request: pb.LoadRequest) -> None:
         """Free the drafter if this Load changes anything, so that the target can measure its own memory again."""
-        if self._request != _without_router(request):
+        if self._request != without_router(request):
             self.empty()
 
     def load(self, request: pb.LoadRequest, progress: Progress) -> None:
         """Load the drafter that the target's Load names, unless it is in memory already."""
         if self._runner:
             return
-        self._request, self._error = _without_router(request), ""
+        self._request, self._error = without_router(request), ""
         with self._noting_failure():
             own_request = self._own_request(request)
             self._runner = Runner(own_request, self._device, self._threads, progress)
@@ -124,19 +124,6 @@ class DrafterSlot:
             yield
         except Exception as error:
             self._runner = self._drafter = None
-            self._error = _explain(error)
+            self._error = explain_error(error)
             _log.warning("The drafter cannot be used: %s", self._error)
             exit_if_broken(self._device)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, StagewiseError):
-        return str(error)
-    return OUT_OF_MEMORY if isinstance(error, MemoryError | torch.OutOfMemoryError) else f"{describe(error)}."
-
-
-def _without_router(request: pb.LoadRequest) -> pb.LoadRequest:
-    same = pb.LoadRequest()
-    same.CopyFrom(request)
-    same.ClearField("router_id")
-    return same

@@ -9,7 +9,7 @@ from torch import Tensor
 from stagewise_kernels.side_cache import RowPages, SideAccess
 from stagewise_stage.execution.backend_map import BackendMap, PreparedBackends
 from stagewise_stage.execution.cache_tensors import CacheTensors
-from stagewise_stage.models.base import Activations, BackendCall, Dispatch, ForwardBatch, Model
+from stagewise_stage.models.base import Activations, BackendCall, Dispatch, ForwardBatch, ImageEmbeddings, Model
 from stagewise_stage.models.layer_groups import LayerGroups
 from stagewise_stage.step.metadata import Metadata
 
@@ -25,7 +25,12 @@ class ForwardPass:
     groups: LayerGroups
 
     def __call__(
-        self, metadata: Metadata, buffer: Tensor, inputs: Activations, cut: Dispatch | None = None
+        self,
+        metadata: Metadata,
+        buffer: Tensor,
+        inputs: Activations,
+        cut: Dispatch | None = None,
+        images: ImageEmbeddings | None = None,
     ) -> Activations:
         """Run the layers on a step whose metadata is in `buffer`, and return their outputs.
 
@@ -52,6 +57,8 @@ class ForwardPass:
             dispatch=dispatch,
             side=functools.partial(self._side, pages_in),
             row_pages=lambda layer: pages_in(self.groups.of_layer[layer]),
+            images=images,
+            rotary_positions=metadata.rotary_positions(buffer),
         )
         return self.model.forward(batch, inputs)
 

@@ -49,6 +49,7 @@ class _StepOptions(NamedTuple):
     enforce_eager: bool
     int8_activations: bool
     drafter: pb.ModelSpec | None  # Another runner holds it, but the cache must make room.
+    takes_images: bool
 
 
 def _identity(request: pb.LoadRequest) -> tuple[object, ...]:
@@ -100,6 +101,7 @@ class Runner:
     _wants_graphs: bool
     _encoding: Encoding
     _has_drafter: bool
+    _takes_images: bool
     _groups: LayerGroups
     executor: StepExecutor
 
@@ -123,6 +125,7 @@ class Runner:
         own_shapes = loader.shapes_on(self._collectives.rank)
         self._shapes = {layer: own_shapes[layer] for layer in self._layers}
         self._all_shapes = loader.layer_shapes
+        self.is_first = self._layers.start == 0
         self.is_last = self._layers.stop == self._config.num_hidden_layers
 
         workload = _workload_to_check(request, device)
@@ -174,7 +177,8 @@ class Runner:
     def prepare(self, request: pb.LoadRequest) -> pb.LoadReply:
         """Take on the parts of a Load that need no new weights. If they have changed, the cache is dropped."""
         drafter = request.drafter if request.HasField("drafter") else None
-        options = _StepOptions(request.limits, request.enforce_eager, request.int8_activations, drafter)
+        takes_images = request.HasField("tower")
+        options = _StepOptions(request.limits, request.enforce_eager, request.int8_activations, drafter, takes_images)
         if options != self._options:
             _check_limits(options.limits)
             # Such a model may look its positions up in a table, whose kernel takes them on trust.
@@ -185,6 +189,7 @@ class Runner:
             self._options = None
             self._limits = options.limits
             self._has_drafter = drafter is not None
+            self._takes_images = takes_images
             self._groups = LayerGroups(self._all_shapes, self._has_drafter)
             # The library's code may wait for the device, or branch on a value, which a graph would not repeat.
             self._wants_graphs = not options.enforce_eager and not self.loaded.generic_path
@@ -228,7 +233,7 @@ class Runner:
         return checked_step.check(step, self.executor.rules)
 
     def receive_buffer(self, step: checked_step.CheckedStep) -> Tensor:
-        """Make room for the bytes of the step's incoming activations, end to end."""
+        """Make room for the bytes of the step's incoming activations, or on the first stage for its images."""
         return self.executor.receive_buffer(step)
 
     def declare_outputs(self, step: pb.Step) -> None:
@@ -315,6 +320,8 @@ class Runner:
             activations=self._config.activations(layers.start),
             outputs={} if self.is_last else self._config.activations(layers.stop),
             has_logits=self.is_last,
+            image_width=self._config.hidden_size if self._takes_images and self.is_first else 0,
+            has_position_axes=self._takes_images and self._config.has_position_axes,
         )
         forward = ForwardPass(self._model, layers, self._backends, cache, groups)
         self.executor = StepExecutor(forward, rules, self._ops, self._transfers, self._encoding, self._collectives)

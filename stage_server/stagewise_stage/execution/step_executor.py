@@ -13,7 +13,7 @@ from stagewise_stage.execution.activation_encoding import Encoding
 from stagewise_stage.execution.forward import ForwardPass
 from stagewise_stage.execution.graphs import StepGraphs
 from stagewise_stage.execution.transfers import PendingOutput, Transfers
-from stagewise_stage.models.base import Activations
+from stagewise_stage.models.base import Activations, ImageEmbeddings
 from stagewise_stage.parallel.collectives import Collectives
 from stagewise_stage.step.checked_step import CheckedStep, StepRules
 from stagewise_stage.step.metadata import Metadata, StepSize
@@ -49,7 +49,13 @@ class StepExecutor:
         self.graphs: StepGraphs | None = None  # Set by the warm-up.
 
     def receive_buffer(self, step: CheckedStep) -> Tensor:
-        """Make room for the bytes of the step's incoming activations, end to end."""
+        """Make room for the bytes of the step's incoming activations, end to end.
+
+        The first stage has none. There the buffer is for the embeddings of the step's images.
+        """
+        if step.image_rows is not None:
+            size = len(step.image_rows) * self.rules.image_width * self.ops.activation_dtype.itemsize
+            return self._transfers.host_buffer((size,), torch.uint8)
         size = len(step.token_ids) * sum(map(self._encoding.row_bytes, self.rules.activations.values()))
         return self._transfers.host_buffer((size,), torch.uint8)
 
@@ -63,10 +69,17 @@ class StepExecutor:
 
     def padded_size(self, step: CheckedStep) -> StepSize | None:
         """Return the size of the graph that would run this step, or None if it runs eagerly."""
+        if step.image_rows is not None:  # Graphs embed every token by its id.
+            return None
         return self.graphs.size_for(step) if self.graphs else None
 
     def through_layers(
-        self, step: CheckedStep, inputs: Activations, pad_to: StepSize | None, replay: bool = True
+        self,
+        step: CheckedStep,
+        inputs: Activations,
+        pad_to: StepSize | None,
+        replay: bool = True,
+        images: ImageEmbeddings | None = None,
     ) -> tuple[Activations, Metadata, Tensor]:
         """Run the layers, and return their outputs, the step's metadata, and the buffer on the device that holds it.
 
@@ -83,7 +96,7 @@ class StepExecutor:
             buffer = self.graphs.buffer[: metadata.length].copy_(staged, non_blocking=True)
             return self.graphs.run(metadata, inputs, replay), metadata, buffer
         buffer = staged.to(self.ops.device, non_blocking=True)
-        return self.forward(metadata, buffer, inputs), metadata, buffer
+        return self.forward(metadata, buffer, inputs, images=images), metadata, buffer
 
     def _compute(self, step: CheckedStep, received: Tensor) -> dict[str, Tensor]:
         """Return the encoded activations for the next stage, or on the last stage the fields of a Result.
@@ -91,7 +104,8 @@ class StepExecutor:
         Every rank arrives at the same output, and only rank 0 has a use for it.
         """
         inputs = self._unpack(received, len(step.token_ids))
-        outputs, metadata, buffer = self.through_layers(step, inputs, self.padded_size(step))
+        images = self._image_embeddings(step, received)
+        outputs, metadata, buffer = self.through_layers(step, inputs, self.padded_size(step), images=images)
         is_rank_0 = self.collectives.rank.index == 0
         if self.rules.has_logits:
             result = self._sample(outputs, metadata, buffer)  # All ranks take part, as each has a share of the head.
@@ -113,15 +127,26 @@ class StepExecutor:
         if not widths:
             return {}
         sizes = [tokens * self._encoding.row_bytes(width) for width in widths.values()]
-        if self.collectives.rank.index == 0:
-            on_device = self._transfers.upload(received)
-        else:
-            on_device = torch.empty_like(received, device=self.ops.device)
-        parts = self.collectives.broadcast_(on_device).split(sizes)
+        parts = self._on_every_rank(received).split(sizes)
         return {
             name: self._encoding.decode(part.view(tokens, -1), width).to(self.ops.activation_dtype)
             for (name, width), part in zip(widths.items(), parts, strict=True)
         }
+
+    def _image_embeddings(self, step: CheckedStep, received: Tensor) -> ImageEmbeddings | None:
+        """Move the embeddings of the step's images to the device, if it has any."""
+        if step.image_rows is None:
+            return None
+        vectors = self._on_every_rank(received).view(self.ops.activation_dtype).view(-1, self.rules.image_width)
+        return ImageEmbeddings(self.upload(step.image_rows.astype(np.int64)), vectors)
+
+    def _on_every_rank(self, received: Tensor) -> Tensor:
+        """Return the bytes that rank 0 has received, on this rank's device."""
+        if self.collectives.rank.index == 0:
+            on_device = self._transfers.upload(received)
+        else:
+            on_device = torch.empty_like(received, device=self.ops.device)
+        return self.collectives.broadcast_(on_device)
 
     def _sample(self, activations: Activations, metadata: Metadata, buffer: Tensor) -> dict[str, Tensor]:
         """Score prompts and sample tokens, computing logits only for the rows that need them."""

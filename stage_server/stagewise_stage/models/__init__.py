@@ -17,6 +17,7 @@ from stagewise_stage.models import (
     glm_moe_dsa,
     gpt_oss,
     granite_moe,
+    idefics3,
     kimi_k2,
     kimi_k3,
     kimi_linear,
@@ -40,6 +41,7 @@ FAMILIES: Final[dict[str, type[ModelConfig]]] = {
     "glm_moe_dsa": glm_moe_dsa.GlmMoeDsaConfig,
     "gpt_oss": gpt_oss.GptOssConfig,
     "granitemoe": granite_moe.GraniteMoeConfig,
+    "idefics3": idefics3.Idefics3Config,
     "kimi_k2": kimi_k2.KimiK2Config,
     "kimi_k25": kimi_k2.KimiK25Config,
     "kimi_k3": kimi_k3.KimiK3Config,
@@ -63,6 +65,17 @@ FAMILIES: Final[dict[str, type[ModelConfig]]] = {
 _SPAN_KEY_OF_LAYER_TYPE: Final = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 # Published configs call a layer with an indexer by any of these.
 _SPARSE_LAYER_TYPES: Final = "indexed_attention", "deepseek_sparse_attention", "full_attention"
+
+
+def has_family(raw: dict[str, Any]) -> bool:
+    """Say whether a config.json is for one of the families. Idefics3 may wrap any text model, so it depends on that."""
+    if raw.get("model_type") != "idefics3":
+        return str(raw.get("model_type")) in FAMILIES
+    try:
+        parse_config(raw)
+    except StagewiseError:
+        return False
+    return True
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:

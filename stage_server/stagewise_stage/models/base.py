@@ -21,9 +21,10 @@ Activations = dict[str, Tensor]  # Each has one row per token.
 LayerShape = AttentionShape | RecurrentShape
 SideLookup = Callable[[int, str], SideAccess]  # Finds a side cache by its layer and its name.
 
-# Tensors that a checkpoint may hold although no stage needs them.
+# Tensors that a checkpoint may hold although no layer needs them.
 _UNUSED = re.compile(
     r"(vision_model|vision_tower|model\.visual|multi_modal_projector|mm_projector)\."  # Vision towers.
+    r"|model\.(vision_model|connector)\."  # That of Idefics3.
     r"|mtp\."  # Qwen's prediction layers.
     r"|.*\.rotary_emb\.inv_freq$"  # It follows from the config.
     r"|.*\.self_attn\.([kv]_proj\.)?(q|k|v|kv)_(scale|zero_point)$"  # Calibration for other servers' FP8 caches.
@@ -39,6 +40,13 @@ def share_of(shape: LayerShape, rank: TensorRank) -> LayerShape:
         return replace(shape, heads=rank.divide(shape.head_groups).size * shape.heads // shape.head_groups)
     heads, kv_heads = rank.divide_heads(shape.heads, shape.kv_heads)
     return replace(shape, heads=heads.size, kv_heads=kv_heads.size)
+
+
+class ImageEmbeddings(NamedTuple):
+    """What the vision tower has made of the images in a step."""
+
+    rows: Tensor  # int64: the rows that take these in place of their tokens' embeddings.
+    vectors: Tensor
 
 
 # Calls a layer's prepared backend, which is its first argument, on the tensors that follow.
@@ -73,6 +81,8 @@ class ForwardBatch:
     selection: Selection | None = None  # What a sparse layer attends to.
     # Selections that layers leave for later ones in this step, under names of the family's choosing.
     shared_selections: dict[str, Selection] = field(default_factory=dict)
+    images: ImageEmbeddings | None = None  # Only the first stage has them.
+    rotary_positions: Tensor | None = None  # [rows, axes]. If set, RoPE takes these in place of `positions`.
 
     def selecting(self, selection: Selection) -> Self:
         """Return the batch for a sparse layer, in which each row attends only to its selected slots."""
@@ -154,6 +164,7 @@ class ModelConfig(BaseModel, ABC):
     prefix: ClassVar[str] = ""  # What precedes `model.layers` in a name, if the text model is in a multimodal one.
     # What transformers assumes for a key that is absent, where null means something else.
     if_absent: ClassVar[dict[str, Any]] = {}
+    has_position_axes: ClassVar[bool] = False  # Whether RoPE turns an image's tokens by their row and column in it.
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

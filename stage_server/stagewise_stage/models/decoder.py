@@ -162,12 +162,15 @@ class Decoder(Model):
 
     def hidden(self, batch: ForwardBatch, activations: Activations) -> Tensor:
         """Return the hidden state that enters the first of these layers."""
-        return self.vocabulary.embed(batch.token_ids) if self.is_first else activations["hidden"]
+        if not self.is_first:
+            return activations["hidden"]
+        embedded = self.vocabulary.embed(batch.token_ids)
+        return embedded.index_copy_(0, batch.images.rows, batch.images.vectors) if batch.images else embedded
 
     def forward(self, batch: ForwardBatch, activations: Activations) -> Activations:
         x = self.hidden(batch, activations)
         residual = None
-        rotation = self.rope(batch.positions)
+        rotation = self.rope(batch.positions if batch.rotary_positions is None else batch.rotary_positions)
         for layer in self.layers:
             x, residual = layer(x, residual, rotation, batch)
         return {"hidden": x if residual is None else x.add_(residual)}

@@ -12,7 +12,7 @@ class KimiK2Config(DeepseekConfig):
 
 
 class KimiK25Config(KimiK2Config):
-    """The config of the multimodal Kimi K2.5, of which only the text model is served."""
+    """The config of the text model inside the multimodal Kimi K2.5."""
 
     prefix: ClassVar[str] = "language_model."
 

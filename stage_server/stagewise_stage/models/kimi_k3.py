@@ -1,4 +1,4 @@
-"""Kimi K3 (text): Kimi Linear's layers, with attention residuals in place of a plain residual stream.
+"""Kimi K3: Kimi Linear's layers, with attention residuals in place of a plain residual stream.
 
 A token carries a running sum, and a snapshot of it from the start of every block of layers so far. Each sublayer
 reads a learned mix of those. They are activations, not cache: a stage passes them all to the next.

@@ -1,4 +1,4 @@
-"""Llama 4 Scout and Maverick (text): chunked layers with RoPE, and global ones without."""
+"""Llama 4 Scout and Maverick: chunked layers with RoPE, and global ones without."""
 
 from typing import Any, ClassVar, Self
 
@@ -91,7 +91,7 @@ class Llama4TextConfig(LlamaConfig):
 
 
 class Llama4Config(Llama4TextConfig):
-    """The config of the multimodal Llama 4, of which only the text model is served."""
+    """The config of the text model inside the multimodal Llama 4."""
 
     prefix: ClassVar[str] = "language_model."
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 (text): Qwen3-Next's mixers, with dense feed-forward blocks or with its experts.
+"""Qwen3.5 and 3.6: Qwen3-Next's mixers, with dense feed-forward blocks or with its experts.
 
 Their RoPE has a position for each of time, height and width. For text all three are equal, which makes it plain RoPE.
 """
@@ -6,29 +6,40 @@ Their RoPE has a position for each of time, height and width. For text all three
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from stagewise_kernels.layout import RecurrentShape
 from stagewise_stage.models.decoder import Mixer
 from stagewise_stage.models.qwen3_next import DeltaInputs, GatedDelta, Qwen3NextConfig, QwenHybridConfig
+from stagewise_stage.models.rope import Rope
 from stagewise_stage.parallel.partition import Partition
 from stagewise_stage.weights.factory import Weights
 
 
 class Qwen35Config(QwenHybridConfig):
-    """The config of the dense, multimodal Qwen3.5, of which only the text model is served."""
+    """The config of the dense, multimodal Qwen3.5's text model."""
 
     prefix: ClassVar[str] = "model.language_"  # Its layers are under `model.language_model.layers`.
+    has_position_axes: ClassVar[bool] = True
 
     head_dim: PositiveInt = 256
     # transformers ignores these two, and vLLM reads them.
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"  # That of the delta layers. Swish is SiLU.
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = Field(
+        (11, 11, 10),
+        validation_alias=AliasChoices(
+            AliasPath("rope_scaling", "mrope_section"), AliasPath("rope_parameters", "mrope_section")
+        ),
+    )
 
     @property
     def head_name(self) -> str:
         return "lm_head"
+
+    def rotary(self, device: torch.device) -> Rope:
+        return super().rotary(device).deal_out_axes(self.mrope_section)
 
     def recurrence(self, shape: RecurrentShape, layer: int, weights: Weights) -> Mixer:
         delta = SplitDelta(self, shape, layer, weights)

@@ -1,6 +1,7 @@
 """Rotary position embeddings: plain, linear, Llama 3 and YaRN."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -120,7 +121,23 @@ class Rope:
         self._frequencies = torch.cat([torch.zeros(still_pairs), config.frequencies(2 * pairs)]).to(device)
         self._amplitude = config.amplitude
         self._interleaved = interleaved
+        self._axis_of_pair: Tensor | None = None
+
+    def deal_out_axes(self, sections: Sequence[int]) -> Self:
+        """Let positions have several axes, which take turns at the pairs (interleaved mRoPE). Return this object.
+
+        Each axis but the first gets as many pairs as `sections` says, and the first gets the rest.
+        """
+        axis_of_pair = torch.zeros(len(self._frequencies), dtype=torch.int64)
+        for axis in range(1, len(sections)):
+            axis_of_pair[axis : sections[axis] * len(sections) : len(sections)] = axis
+        self._axis_of_pair = axis_of_pair.to(self._frequencies.device)
+        return self
 
     def __call__(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None] * self._frequencies
+        """Return the rotation for positions of [rows], or after `deal_out_axes` also of [rows, axes]."""
+        if self._axis_of_pair is not None and positions.dim() == 2:
+            angles = positions.index_select(1, self._axis_of_pair) * self._frequencies
+        else:
+            angles = positions[:, None] * self._frequencies
         return Rotation(angles.cos().mul_(self._amplitude), angles.sin_().mul_(self._amplitude), self._interleaved)

@@ -16,6 +16,7 @@ from stagewise_stage.rpc import next_stage
 from stagewise_stage.rpc.ledger import Ledger
 from stagewise_stage.rpc.step_worker import FinishedStep, ReceivedStep, StepFailed, StepWorker
 from stagewise_stage.step.checked_step import CheckedStep
+from stagewise_stage.vision.embedding_store import EmbeddingStore
 
 
 class Epoch:
@@ -24,7 +25,14 @@ class Epoch:
     Receiving, computing and sending each have a thread, so that they overlap.
     """
 
-    def __init__(self, request: pb.OpenRequest, worker: StepWorker, ledger: Ledger, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        request: pb.OpenRequest,
+        worker: StepWorker,
+        images: EmbeddingStore,
+        ledger: Ledger,
+        credentials: Credentials,
+    ) -> None:
         needs_next_stage = not worker.runner.is_last
         if not request.epoch or bool(request.next_address) != needs_next_stage:
             raise StagewiseError("An epoch needs a number, and a next stage unless this one holds the last layer.")
@@ -33,6 +41,7 @@ class Epoch:
         self.steps_received = 0
         self.steps_done = 0
         self.ended = worker.ended
+        self.images = images
         self._request = request
         self._worker = worker
         self._runner = worker.runner
@@ -129,7 +138,8 @@ class Epoch:
             if first.step.number != self.steps_received:
                 raise StagewiseError(f"expected step {self.steps_received}, got step {first.step.number}")
             checked, buffer = self._accept(first.step)
-            framing.join(first, rest, buffer.numpy().data)
+            from_link = buffer[:0] if self._runner.is_first else buffer  # Its images come from the store instead.
+            framing.join(first, rest, from_link.numpy().data)
             self.steps_received += 1
             self._worker.add(ReceivedStep(first.step, checked, buffer, time.perf_counter()))
 
@@ -139,7 +149,10 @@ class Epoch:
             return None, torch.empty(0, dtype=torch.uint8)
         try:
             checked = self._runner.check(step)
-            return checked, self._runner.receive_buffer(checked)
+            buffer = self._runner.receive_buffer(checked)
+            if checked.image_rows is not None:
+                self.images.copy_into(buffer, step.image_rows)
+            return checked, buffer
         except (StagewiseError, RuntimeError, MemoryError) as error:
             raise StepFailed(step.number, str(error)) from error
 

@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ from stagewise_proto.checksums import DamagedMessage
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError, describe_layers
 from stagewise_proto.features import Feature
+from stagewise_proto.limits import MAX_IMAGE_BYTES
 from stagewise_proto.links import LinkError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.stage_pb2_grpc import StageServicer, add_StageServicer_to_server
@@ -45,6 +47,8 @@ from stagewise_stage.rpc.lease import TAKEN, Lease
 from stagewise_stage.rpc.ledger import Ledger
 from stagewise_stage.rpc.step_worker import StepWorker
 from stagewise_stage.stall_detector import StallDetector
+from stagewise_stage.vision.tower_loader import TowerLoader
+from stagewise_stage.vision.tower_slot import TowerSlot
 
 _log = logging.getLogger(__name__)
 _MAX_DETAIL = 6000  # gRPC drops a status whose text passes about 8 KiB.
@@ -115,6 +119,7 @@ class StageService(StageServicer):
         self._changing = threading.Lock()  # Held by a Load, an Allocate or the start of an Open.
         self._runner: Runner | None = None
         self._drafter = DrafterSlot(self._device, settings.threads)
+        self._tower = TowerSlot(self._device, settings.threads)
         self._epoch: Epoch | None = None
         self._speed = 0.0
 
@@ -143,7 +148,7 @@ class StageService(StageServicer):
             device=self._own.describe_device(has_model=runner is not None),
             advertised_address=str(self._settings.advertise or ""),
             pinned_layers=pb.LayerRange(start=pinned.start, end=pinned.stop) if pinned else None,
-            loaded=self._drafter.describe(runner.loaded) if runner else None,
+            loaded=self._tower.describe(self._drafter.describe(runner.loaded)) if runner else None,
             epoch=epoch.number if epoch else 0,
             steps_done=epoch.steps_done if epoch else 0,
             pulse=self._pulse(),
@@ -216,6 +221,12 @@ class StageService(StageServicer):
             loader, ops = self._loader(request.model)
             return loader.check(loader.layers(request.layers), ops, self._group.size)
 
+    def CheckTower(self, request: pb.CheckTowerRequest, context: grpc.ServicerContext) -> pb.CheckTowerReply:
+        """Check a model's vision tower against the checkpoint's headers, and return its sizes."""
+        with _reported(context):
+            loader, ops = self._loader(request.model)
+            return TowerLoader(loader, request.tower, ops, accelerator=self._device.type == "cuda").check()
+
     def Probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> pb.StageInfo:
         """Return the Info of another stage, which shows that this one can reach it."""
         with _reported(context), next_stage.probing(request, self._settings.credentials) as dialled:
@@ -244,7 +255,7 @@ class StageService(StageServicer):
     def Allocate(self, request: pb.AllocateRequest, context: grpc.ServicerContext) -> pb.AllocateReply:
         """Create the cache, and warm up on it."""
         with _reported(context), self._between_epochs(request.router_id, context):
-            return self._compute.run(lambda: self._drafter.allocate(request, self._runner_of(request.load_id)), context)
+            return self._compute.run(lambda: self._allocate(request), context)
 
     def Open(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         """Open an epoch, and stream its events until it ends."""
@@ -253,7 +264,8 @@ class StageService(StageServicer):
                 # On the compute thread, this comes after all steps of older epochs.
                 runner = self._compute.run(lambda: self._tested_runner(request), context)
                 worker = StepWorker(runner, self._drafter.new_service(), self._compute, self._stall_detector)
-                epoch = self._epoch = Epoch(request, worker, self._ledger, self._settings.credentials)
+                images = self._tower.new_store()
+                epoch = self._epoch = Epoch(request, worker, images, self._ledger, self._settings.credentials)
             try:
                 epoch.adopt(context)
                 if context.add_callback(epoch.close):  # False if the router has already gone.
@@ -280,6 +292,26 @@ class StageService(StageServicer):
         if epoch and epoch.number == request.epoch:
             epoch.cancel(request.numbers)
         return pb.CancelReply()
+
+    def EncodeImage(
+        self, request_iterator: Iterator[pb.ImagePiece], context: grpc.ServicerContext
+    ) -> pb.EncodeImageReply:
+        """Run the vision tower on an image, and keep the embeddings for the open epoch's steps."""
+        with _reported(context):
+            first = next(request_iterator, pb.ImagePiece())
+            epoch = self._open_epoch()
+            if epoch is None or epoch.number != first.epoch:
+                raise StagewiseError(f"epoch {first.epoch} is not open")
+            file = bytearray(first.data)
+            for piece in request_iterator:
+                file += piece.data
+                if len(file) > MAX_IMAGE_BYTES:
+                    raise StagewiseError(f"An image may have {MAX_IMAGE_BYTES} bytes.")
+            images, ended = epoch.images, epoch.ended
+            del epoch  # It holds the layers, which a Load may want to free while this call still waits.
+            reply = self._tower.encode(first, bytes(file), images, lambda: context.is_active() and not ended.is_set())
+            wait_while_wanted(lambda: futures.wait([reply], PATIENCE_SECONDS).done, context)
+            return reply.result()
 
     def _exit_if_stuck(self, pulse: pb.Pulse, lease_seconds: float) -> None:
         """Give up on a step that is stuck. No thread can be stopped from outside, so only a new process helps."""
@@ -356,9 +388,11 @@ class StageService(StageServicer):
         request.kernel_check = self._settings.kernel_check or request.kernel_check
         request.expert_parallel = self._settings.expert_parallel
         self._drafter.empty_unless_made_for(request)
+        self._tower.empty_unless_made_for(request)
         if not (self._runner and self._runner.holds(request)):
             self._runner = None
             self._drafter.empty()
+            self._tower.empty()
             self._own.progress = progress
             gc.collect()  # The old weights must be gone before the new ones come.
             torch.cuda.empty_cache()
@@ -372,10 +406,16 @@ class StageService(StageServicer):
             layers = describe_layers(range(request.layers.start, request.layers.end), self._runner.loaded.model_layers)
             _log.info("Loaded layers %s of %s", layers, request.model.source.name)
         loaded = self._runner.prepare(request)
-        if request.HasField("drafter") and self._runner.is_last:
-            self._own.progress = progress
-            try:
+        self._own.progress = progress
+        try:
+            if request.HasField("tower") and self._runner.is_first:
+                self._tower.load(request, lambda: self._loader(request.model), progress)
+            if request.HasField("drafter") and self._runner.is_last:
                 self._drafter.load(request, progress)
-            finally:
-                self._own.progress = None
-        return self._drafter.describe(loaded)
+        finally:
+            self._own.progress = None
+        return self._tower.describe(self._drafter.describe(loaded))
+
+    def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateReply:
+        reply = self._drafter.allocate(request, self._runner_of(request.load_id))
+        return pb.AllocateReply(fingerprint=reply.fingerprint, loaded=self._tower.describe(reply.loaded))

@@ -38,7 +38,7 @@ class ReceivedStep(NamedTuple):
 
     message: pb.Step
     checked: CheckedStep | None  # None if an earlier stage has skipped it.
-    activations: torch.Tensor
+    activations: torch.Tensor  # On the first stage, the embeddings of its images.
     at: float  # By `time.perf_counter`.
 
 
@@ -116,7 +116,8 @@ class StepWorker:
                 received_at=received_at,
                 sent_bytes=sum(tensor.nbytes for tensor in output.tensors.values()),
             )
-            yield FinishedStep(message, output.tensors, len(activations), work.drafter)
+            received_bytes = 0 if self.runner.is_first else len(activations)
+            yield FinishedStep(message, output.tensors, received_bytes, work.drafter)
 
     def _queue(self, work: Callable[[], None]) -> None:
         """Have the compute thread do some work, unless the epoch has ended by then."""

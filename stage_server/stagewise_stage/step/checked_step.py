@@ -8,7 +8,7 @@ import numpy as np
 
 from stagewise_kernels.sampling import noise_keys
 from stagewise_proto.group_kinds import first_visible, is_recurrent
-from stagewise_proto.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS
+from stagewise_proto.limits import MAX_DRAFT_TOKENS, MAX_TOP_LOGPROBS, POSITION_AXES
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.step.checked_sampling import Adjustments, PromptScoring, check_adjustments, check_scoring
 from stagewise_stage.step.packed_arrays import Floats, Ints, checked_array, entry_count, require
@@ -30,6 +30,8 @@ class StepRules:
     activations: dict[str, int]  # The name and width of each tensor that enters this stage, in wire order.
     outputs: dict[str, int]  # The same for the tensors that it sends to the next stage.
     has_logits: bool
+    image_width: int = 0  # The width of an image's embeddings, if this is the first stage and has a vision tower.
+    has_position_axes: bool = False  # Whether steps may have `rotary_positions`.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class CheckedStep:
     top_logprobs: int
     adjustments: Adjustments | None
     scoring: PromptScoring | None
+    image_rows: Ints | None = None  # On the first stage: the rows that take an image's embeddings, if there are any.
+    rotary_positions: Ints | None = None  # Flattened from [tokens, axes], if the rules allow them.
 
 
 def live_pages(group: pb.CacheGroup, starts: Ints, ends: Ints, page_size: int) -> tuple[Ints, Ints]:
@@ -109,6 +113,29 @@ def _state_copies(step: pb.Step, rules: StepRules) -> list[StateCopy]:
     return []
 
 
+def _image_rows(step: pb.Step, rules: StepRules, tokens: int) -> Ints | None:
+    """Check which rows belong to images, if this is the stage that embeds tokens."""
+    if not step.image_rows or rules.activations:
+        return None
+    require(rules.image_width, "it has images, but the stage has no vision tower")
+    end = 0
+    for run in step.image_rows:
+        require(run.count and end <= run.first_row <= tokens - run.count, "image_rows must be its rows, in order")
+        end = run.first_row + run.count
+    return np.concatenate([np.arange(run.count, dtype=np.int32) + run.first_row for run in step.image_rows])
+
+
+def _rotary_positions(step: pb.Step, rules: StepRules, positions: Ints) -> Ints | None:
+    """Check the positions on each axis. A step without any gets its plain ones, since a graph always reads them."""
+    if not rules.has_position_axes:
+        require(not step.rotary_positions, "this model's positions have only one axis")
+        return None
+    if not step.rotary_positions:
+        return positions.repeat(POSITION_AXES)
+    count = len(positions) * POSITION_AXES
+    return checked_array("rotary_positions", step.rotary_positions, np.int32, count, 0, rules.limits.context)
+
+
 def check(step: pb.Step, rules: StepRules) -> CheckedStep:
     """Return the step as arrays. Raise a StagewiseError if anything in it is out of bounds or inconsistent."""
     limits = rules.limits
@@ -149,4 +176,6 @@ def check(step: pb.Step, rules: StepRules) -> CheckedStep:
         top_logprobs=min(sampling.top_logprobs, rules.vocab_size),
         adjustments=check_adjustments(sampling, sampled, rules.vocab_size) if rules.has_logits else None,
         scoring=check_scoring(sampling, tokens, rules.vocab_size) if rules.has_logits else None,
+        image_rows=_image_rows(step, rules, tokens),
+        rotary_positions=_rotary_positions(step, rules, positions),
     )

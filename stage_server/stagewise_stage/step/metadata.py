@@ -9,7 +9,7 @@ from torch import Tensor
 from stagewise_kernels.layout import SHORT_STEP_TOKENS, PagedLayout, SamplingRows, StepKind
 from stagewise_proto.arithmetic import ceil_div
 from stagewise_proto.group_kinds import is_recurrent
-from stagewise_proto.limits import MAX_DRAFT_TOKENS
+from stagewise_proto.limits import MAX_DRAFT_TOKENS, POSITION_AXES
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.step.checked_step import CheckedStep, StepRules
 from stagewise_stage.step.packed_arrays import Ints
@@ -62,6 +62,8 @@ class Metadata:
             "query_starts": np.concatenate(([0], self._query_lens.cumsum()), dtype=np.int32),
             "context_lens": _padded(step.context_lens, size.sequences, 0),
         }
+        if step.rotary_positions is not None:
+            self._arrays["rotary_positions"] = _padded(step.rotary_positions, size.tokens * POSITION_AXES, 0)
         # All groups' pages share one section. Its length varies between replays, so nothing that a graph reads
         # may come after it.
         earlier_pages = 0
@@ -88,6 +90,8 @@ class Metadata:
     def most_entries(rules: StepRules, tokens: int, pages: int) -> int:
         """Return an upper bound on the buffer of any step that is padded to `tokens` or fewer."""
         token_sections = 2 + len(rules.own_groups)  # Token ids, positions, and each group's slots.
+        if rules.has_position_axes:
+            token_sections += POSITION_AXES
         sequence_sections = 2 + len(rules.own_groups)  # Query starts, context lengths, and each group's page starts.
         samples = rules.limits.sequences + MAX_DRAFT_TOKENS
         # A step has no more sequences than tokens.
@@ -102,6 +106,12 @@ class Metadata:
     def section(self, buffer: Tensor, name: str) -> Tensor:
         """Return one section of a buffer that holds this metadata."""
         return buffer[self._sections[name]]
+
+    def rotary_positions(self, buffer: Tensor) -> Tensor | None:
+        """Return each row's position on every axis, if the model's positions have several."""
+        if self.step.rotary_positions is None:
+            return None
+        return self.section(buffer, "rotary_positions").view(-1, POSITION_AXES)
 
     def layout(self, buffer: Tensor, index: int, padded: bool) -> PagedLayout:
         """Describe where the step lies in the cache group of this index.

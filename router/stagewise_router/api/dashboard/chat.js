@@ -1,6 +1,7 @@
 // A conversation with the model, through the same API as any other client.
 
 import { stream } from "./api.js";
+import { restoreAttachments, takeAttachments, thumbnail } from "./attachments.js";
 import { byId, html, isRepeatClick, show } from "./dom.js";
 import { count, duration, rate } from "./format.js";
 
@@ -46,14 +47,14 @@ function updateLog(change) {
 }
 
 /** Adds a question and an empty reply to the log, and returns the turn. */
-function addTurn(question) {
+function addTurn(question, images) {
   const thoughts = html("p", {});
   const summary = html("summary", {}, "Reasoning");
   const reasoning = html("details", { class: "reasoning", open: "", hidden: "" }, summary, thoughts);
   const content = html("p", { class: "content" });
   const waiting = html("p", { class: "waiting", hidden: "" });
   const reply = html("div", { class: "reply", "aria-busy": true }, reasoning, content, waiting);
-  const bubble = html("p", { class: "question" }, question);
+  const bubble = html("p", { class: "question" }, images.map(thumbnail), question);
   log.append(bubble, reply);
   log.scrollTop = log.scrollHeight;
   return { question, bubble, reply, reasoning, thoughts, content, waiting, heardAt: performance.now() };
@@ -95,8 +96,15 @@ async function receive(turn, conversation, signal) {
   return notes.join(" · ");
 }
 
+/** Returns the content of a user's message, which is a list of parts only if it has images. */
+function contentOf(question, images) {
+  if (!images.length) return question;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return question ? [...parts, { type: "text", text: question }] : parts;
+}
+
 /** Sends a question, and shows the reply or the error. Only a turn that did not fail joins the conversation. */
-async function ask(question) {
+async function ask(question, images) {
   if (question === failed?.question) {
     // This is a retry, which takes the failed turn's place.
     failed.bubble.remove();
@@ -104,8 +112,8 @@ async function ask(question) {
   }
   failed = null;
   const conversation = messages; // "New chat" may replace `messages` meanwhile.
-  const turn = addTurn(question);
-  const asked = { role: "user", content: question };
+  const turn = addTurn(question, images);
+  const asked = { role: "user", content: contentOf(question, images) };
   const waitCheck = setInterval(showWait, WAIT_CHECK_MS, turn);
   let ending;
   replying = new AbortController();
@@ -119,6 +127,7 @@ async function ask(question) {
       ending = html("p", { class: "error" }, error.message);
       failed = turn;
       input.value ||= question; // The question goes back into the box, ready to be sent again.
+      restoreAttachments(images);
     }
   }
   clearInterval(waitCheck);
@@ -134,7 +143,8 @@ async function ask(question) {
 function sendDraft() {
   const question = input.value.trim();
   input.value = "";
-  if (question) ask(question);
+  const images = takeAttachments();
+  if (question || images.length) ask(question, images);
 }
 
 button.addEventListener("click", (event) => {
@@ -152,6 +162,7 @@ input.addEventListener("keydown", (event) => {
 byId("new-chat").addEventListener("click", () => {
   replying?.abort();
   messages = [];
+  takeAttachments();
   log.replaceChildren();
   input.focus();
 });

@@ -1,6 +1,7 @@
 // Polls the router, and hands what it says to each panel.
 
 import { get, hasKey, setKey } from "./api.js";
+import { setImageLimit } from "./attachments.js";
 import { setTrouble } from "./chat.js";
 import { byId, show } from "./dom.js";
 import { showEvents } from "./events.js";
@@ -42,6 +43,7 @@ function showStatus(status) {
   const state = trouble && status.state === "serving" ? "stalled" : status.state;
   showState(state, NOTICES[state]?.(trouble), status.model);
   setTrouble(trouble);
+  setImageLimit(status.images_per_prompt);
   const context = status.max_model_len && `context of ${count(status.max_model_len, "token")}`;
   show(byId("about"), [status.dtype, context, `v${status.version}`].filter(Boolean).join(" · "));
   showFigures(status);

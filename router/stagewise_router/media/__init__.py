@@ -1,0 +1,1 @@
+"""Takes a request's images from their URLs to their tokens in its prompt."""
