@@ -60,7 +60,7 @@ def test_prompts_are_those_of_the_processor(family):
 def test_logprobs_across_chunks_and_cuts(family, device):
     folder, reference = family
     layers = in_process.allowed_cuts(folder)[-1]
-    for cuts in [0, layers], [0, 1, 4, layers]:
+    for cuts in [0, layers], [0, 1, 3, layers]:
         completions = image_ring.generate(folder, cuts, CONVERSATIONS, device=device)
         for messages, completion in zip(CONVERSATIONS, completions, strict=True):
             reference.check(messages, completion)

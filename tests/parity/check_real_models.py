@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.processes import Stage, router
 from support.reference import TOLERANCE, Reference
+from support.smolvlm import check_smolvlm
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PASSAGE = (
@@ -63,3 +64,7 @@ def test_granite_answers_when_quantized(quantization, device):
             print(f"{quantization}: {question} {choice['message']['content']!r}")
             assert answer in choice["message"]["content"]
             assert choice["finish_reason"] == "stop"
+
+
+def test_smolvlm_with_its_own_settings():
+    check_smolvlm()

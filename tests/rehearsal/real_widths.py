@@ -68,6 +68,10 @@ CONFIGS = {
         hidden_size=2048, num_attention_heads=16, num_key_value_heads=2, linear_num_value_heads=32, num_experts=256,
         num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512,
     )),
+    "SmolVLM-256M": dict(model_type="idefics3", scale_factor=4, text_config=_SHORT | dict(
+        model_type="llama", vocab_size=49280, hidden_size=576, intermediate_size=1536, num_attention_heads=9,
+        num_key_value_heads=3,
+    )),
     "GLM-4.5-Air": _SHORT | dict(
         model_type="glm4_moe", vocab_size=151552, hidden_size=4096, intermediate_size=10944, num_attention_heads=96,
         num_key_value_heads=8, head_dim=128, attention_bias=True, first_k_dense_replace=1, moe_intermediate_size=1408,
@@ -124,6 +128,29 @@ CONFIGS = {
         use_qk_norm=True,
     )["text_config"] | dict(torch_dtype="bfloat16"),
 }
+_MOONVIT = dict(vt_num_hidden_layers=1, patch_size=14)
+# For a model of each family that sees: its vision_config with one layer, and its image processor's settings.
+TOWERS = {
+    "SmolVLM-256M": (
+        dict(hidden_size=768, num_attention_heads=12, num_hidden_layers=1, image_size=512, patch_size=16),
+        dict(size=dict(longest_edge=2048), max_image_size=dict(longest_edge=512)),
+    ),
+    "Llama-4-Maverick FP8": (
+        dict(hidden_size=1408, num_hidden_layers=1, image_size=336, vision_output_dim=4096),
+        dict(size=dict(height=336, width=336), max_patches=16),
+    ),
+    "Qwen3.5-27B": (
+        dict(depth=1, out_hidden_size=5120),
+        dict(size=dict(shortest_edge=65536, longest_edge=16777216), patch_size=16),
+    ),
+    "Kimi-K2.5": (_MOONVIT | dict(vt_hidden_size=1152), dict(media_proc_cfg=dict(in_patch_limit=16384))),
+    "Kimi-K3": (
+        _MOONVIT | dict(vt_hidden_size=1024, vt_intermediate_size=4096, vt_num_attention_heads=12)
+        | dict(qkv_hidden_size=1536),
+        dict(media_proc_cfg=dict(in_patch_limit=65536)),
+    ),
+}
+CONFIGS["Kimi-K2.5"] = dict(model_type="kimi_k25", text_config=CONFIGS["DeepSeek-V3.1 FP8"])
 # Two ranks get unequal shares of this model's KV heads, experts and vocabulary.
 UNEVEN = CONFIGS["Qwen3-30B-A3B"] | dict(
     num_hidden_layers=3, num_attention_heads=24, num_key_value_heads=3, num_experts=15, vocab_size=4160,

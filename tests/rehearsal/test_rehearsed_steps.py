@@ -27,6 +27,7 @@ STAGES = [
     (90, "Qwen3.5-35B-A3B", "--kernel-check off"),
     (90, "GLM-4.5-Air", "--kernel-check off"),
     (90, "MiniMax-M2.5 FP8", "--kernel-check off"),
+    (90, "SmolVLM-256M", "--kernel-check off"),
     (90, "SmolLM3-3B", "--kernel-check off"),
     (90, "Granite-3.1-1B-A400M", "--kernel-check off"),
     (90, "DeepSeek-V3.2 FP8", "--kernel-check off"),

@@ -28,13 +28,13 @@ def blurred_copy(folder, copy, blur=0.03):
     return copy
 
 
-def with_prediction_layer(folder, family, agreeing=False):
+def with_prediction_layer(folder, family, agreeing=False, **changes):
     """Build a checkpoint with a prediction layer, stored as its family stores it.
 
     A random layer hardly ever guesses right. With `agreeing`, all layers change the hidden state only a little, so that
     the next token mostly follows from the last, which is one that the prediction layer sees too.
     """
-    changes = {"indexer_types": ["full", "shared", "full", "full"]} if family == "glm_moe_dsa" else {}
+    changes |= {"indexer_types": ["full", "shared", "full", "full"]} if family == "glm_moe_dsa" else {}
     tiny.build(folder, family=family, num_hidden_layers=LAYERS, num_nextn_predict_layers=1, **changes)
     is_qwen = family.startswith("qwen")
     layer = "mtp.layers.0." if is_qwen else f"model.layers.{LAYERS}."

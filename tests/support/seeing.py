@@ -79,14 +79,12 @@ TEMPLATE = (
 
 def build(folder, family, **changes):
     """Write a family's tiny text model, and add a tower with its settings, its tokens and a chat template."""
-    own = SEEING[family]
     tiny.build(folder, family="llama" if family == "idefics3" else family, **{"vocab_size": VOCAB} | changes)
     if family == "idefics3":
         text = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps({"model_type": family, "text_config": text}))
         tiny.edit_tensors(folder, _nest_as_idefics3)
     add_tower(folder, family)
-    (folder / "preprocessor_config.json").write_text(json.dumps(own["processor"]))
     return folder
 
 
@@ -106,6 +104,7 @@ def add_tower(folder, family):
     config[own["pad_key"]] = add_tokens(folder, own)
     config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"]
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text(json.dumps(own["processor"]))
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     with torch.no_grad():
         for name, tensor in model.named_parameters():

@@ -44,11 +44,8 @@ class KimiK25Tower(VisionTower):
         vision = {re.sub("^(vt|init)_", "", key): value for key, value in config["vision_config"].items()}
         vision.pop("model_type", None)
         vision.pop("_attn_implementation", None)
-        whole = configuration_kimi_k25.Kimi_K25Config(
-            vision_config=vision,
-            text_config={"hidden_size": config["text_config"]["hidden_size"]},
-            attn_implementation="sdpa",
-        )
+        sections = {"vision_config": vision, "text_config": {"hidden_size": config["text_config"]["hidden_size"]}}
+        whole = configuration_kimi_k25.Kimi_K25Config.from_dict(sections, attn_implementation="sdpa")
         self.vision_config = whole.vision_config
         whole.projection_hidden_size = self.vision_config.hidden_size
         whole.projection_layer_norm_eps = vision.get("projector_ln_eps", config.get("projection_layer_norm_eps", 1e-5))

@@ -21,7 +21,7 @@ def as_tensor(image: Image.Image) -> Tensor:
 def scaled(image: Image.Image, size: ImageSize, mode: str) -> Tensor:
     """Return an image at another size, as uint8 [channels, height, width]. torchvision makes this same call."""
     pixels = as_tensor(image)
-    if pixels.shape[1:] == size:
+    if (image.height, image.width) == size:
         return pixels
     return functional.interpolate(pixels[None], tuple(size), mode=mode, antialias=True)[0]
 

@@ -28,8 +28,6 @@ from stagewise_stage.vision.tower_loader import TowerLoader
 from stagewise_stage.vision.vision_tower import VisionTower
 
 _log = logging.getLogger(__name__)
-# The size of the image that tests a new tower. It is thin, since that makes few tiles.
-_TRIAL_SIZE = 64, 8
 
 
 class _ImageAbandoned(Exception):
@@ -144,17 +142,19 @@ def _embed(tower: VisionTower, image: Image.Image, tokens: int) -> Tensor:
     expected = tower.geometry.tokens(image_files.ImageSize(image.height, image.width))
     if expected != tokens:  # This comes first, since the tower's memory is planned for that number.
         raise StagewiseError(f"It has {expected} tokens here, but {tokens} on the router. Run one release on both.")
-    embeddings: Tensor = tower(image).cpu().contiguous()
+    return _on_host(tower(image), tokens)
+
+
+def _try_out(tower: VisionTower, hidden_size: int) -> None:
+    _, width = _on_host(*tower.trial()).shape
+    if width != hidden_size:
+        raise StagewiseError(f"Its embeddings have {width} values, but the model's have {hidden_size}.")
+
+
+def _on_host(embeddings: Tensor, tokens: int) -> Tensor:
     if len(embeddings) != tokens:
         raise StagewiseError(
             f"The vision tower gave {len(embeddings)} embeddings, where preprocessor_config.json promises {tokens}. "
             "Check that this file belongs to the model."
         )
-    return embeddings
-
-
-def _try_out(tower: VisionTower, hidden_size: int) -> None:
-    image = Image.new("RGB", _TRIAL_SIZE, "white")
-    width = _embed(tower, image, tower.geometry.tokens(image_files.ImageSize(image.height, image.width))).shape[1]
-    if width != hidden_size:
-        raise StagewiseError(f"Its embeddings have {width} values, but the model's have {hidden_size}.")
+    return embeddings.cpu().contiguous()

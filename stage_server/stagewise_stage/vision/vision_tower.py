@@ -9,11 +9,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from stagewise_proto.errors import StagewiseError
+from stagewise_proto.image_files import ImageSize
 from stagewise_proto.image_geometry import geometry_of
 from stagewise_stage.weights.factory import Weights
 
 # Tiles do not see each other, so they go through a tower a few at a time. That bounds the memory.
 TILES_AT_ONCE = 4
+TRIAL_SIZE = ImageSize(64, 64)  # That of the image which tests a new tower.
 # At its peak, a layer holds this many vectors of the tower's width for each patch, beside two of its MLP's width. Some
 # are in float32 even in a 16-bit tower, and count twice.
 _LIVE_VECTORS = 16
@@ -40,6 +42,10 @@ class VisionTower(nn.Module, ABC):
     @abstractmethod
     def patches_at_once(self, tokens: int) -> int:
         """Return how many patches go through the tower together, for an image of so many embeddings."""
+
+    def trial(self) -> tuple[Tensor, int]:
+        """Encode a small image. Return its embeddings, and how many of them the router would expect."""
+        return self(Image.new("RGB", TRIAL_SIZE)), self.geometry.tokens(TRIAL_SIZE)
 
     def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """Estimate the memory that an image of so many embeddings takes on its way through the tower."""
