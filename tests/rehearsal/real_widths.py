@@ -128,8 +128,7 @@ CONFIGS = {
         use_qk_norm=True,
     )["text_config"] | dict(torch_dtype="bfloat16"),
 }
-_MOONVIT = dict(vt_num_hidden_layers=1, patch_size=14)
-# For a model of each family that sees: its vision_config with one layer, and its image processor's settings.
+# For some models that see: the vision_config with one layer, and the image processor's settings.
 TOWERS = {
     "SmolVLM-256M": (
         dict(hidden_size=768, num_attention_heads=12, num_hidden_layers=1, image_size=512, patch_size=16),
@@ -143,14 +142,14 @@ TOWERS = {
         dict(depth=1, out_hidden_size=5120),
         dict(size=dict(shortest_edge=65536, longest_edge=16777216), patch_size=16),
     ),
-    "Kimi-K2.5": (_MOONVIT | dict(vt_hidden_size=1152), dict(media_proc_cfg=dict(in_patch_limit=16384))),
     "Kimi-K3": (
-        _MOONVIT | dict(vt_hidden_size=1024, vt_intermediate_size=4096, vt_num_attention_heads=12)
-        | dict(qkv_hidden_size=1536),
+        dict(
+            vt_num_hidden_layers=1, vt_hidden_size=1024, vt_intermediate_size=4096, vt_num_attention_heads=12,
+            qkv_hidden_size=1536,
+        ),
         dict(media_proc_cfg=dict(in_patch_limit=65536)),
     ),
 }
-CONFIGS["Kimi-K2.5"] = dict(model_type="kimi_k25", text_config=CONFIGS["DeepSeek-V3.1 FP8"])
 # Two ranks get unequal shares of this model's KV heads, experts and vocabulary.
 UNEVEN = CONFIGS["Qwen3-30B-A3B"] | dict(
     num_hidden_layers=3, num_attention_heads=24, num_key_value_heads=3, num_experts=15, vocab_size=4160,

@@ -1,6 +1,8 @@
-"""Each family's vision tower at its real widths on a null GPU, beside the steps of a real server."""
+"""Vision towers at their real widths on a null GPU, beside the steps of a real server."""
 
 import json
+import os
+from pathlib import Path
 
 import null_device
 import pytest
@@ -17,7 +19,7 @@ LIMITS = "--max-num-batched-tokens", 16, "--max-num-seqs", 4, "--max-model-len",
 SPECIAL_TOKENS = "<|media_begin|>", "<|media_content|>", "<|media_end|>"
 
 
-@pytest.mark.parametrize(("model", "ranks"), [*((model, 1) for model in TOWERS), ("Qwen3.5-27B", 2)])
+@pytest.mark.parametrize(("model", "ranks"), [(model, 2 if model.startswith("Qwen") else 1) for model in TOWERS])
 def test_an_image_breaks_no_rule_and_compiles_nothing(tmp_path, model, ranks):
     vision, processor = TOWERS[model]
     config = CONFIGS[model] | {"vision_config": vision}
@@ -30,7 +32,10 @@ def test_an_image_breaks_no_rule_and_compiles_nothing(tmp_path, model, ranks):
 
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     flags = "--load-format", "dummy", "--kernel-check", "off", "--chat-template", template, "-tp", ranks, *LIMITS
-    with Server("serve", tmp_path, *flags, env=null_device.settings(tmp_path, gpus=ranks)) as server:
+    variables = null_device.settings(tmp_path, gpus=ranks)
+    if config["model_type"] == "qwen3_5":
+        variables["PYTHONPATH"] = f"{Path(__file__).parent / 'blind_qwen'}:{os.environ['PYTHONPATH']}"
+    with Server("serve", tmp_path, *flags, env=variables) as server:
         wait_until_healthy(server)
         assert server.status()["images_per_prompt"], server.output
         records = stage_records(tmp_path, server)

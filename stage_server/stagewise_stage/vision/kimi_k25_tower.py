@@ -15,7 +15,7 @@ from transformers.models.kimi_k25 import configuration_kimi_k25, modeling_kimi_k
 from stagewise_proto.image_files import ImageSize
 from stagewise_proto.image_geometry import KimiGeometry
 from stagewise_stage.vision import pixels
-from stagewise_stage.vision.vision_tower import VisionTower
+from stagewise_stage.vision.vision_tower import PatchProjection, VisionTower
 from stagewise_stage.weights.factory import Weights
 
 # Each pattern in the name of a parameter, with what a checkpoint has in its place. They apply in this order.
@@ -52,6 +52,7 @@ class KimiK25Tower(VisionTower):
         with torch.device("meta"):
             self.vision_tower = modeling_kimi_k25.Kimi_K25VisionModel(self.vision_config)
             self.mm_projector = modeling_kimi_k25.Kimi_K25MultimodalProjection(whole)
+        self.vision_tower.patch_embed.add_module("proj", PatchProjection(self.vision_tower.patch_embed.proj))
 
     def forward(self, image: Image.Image) -> Tensor:
         size = ImageSize(image.height, image.width)

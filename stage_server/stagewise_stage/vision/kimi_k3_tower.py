@@ -16,7 +16,7 @@ from stagewise_kernels.layout import Rotation
 from stagewise_proto.image_files import ImageSize
 from stagewise_proto.image_geometry import Grid, KimiGeometry
 from stagewise_stage.vision import pixels
-from stagewise_stage.vision.vision_tower import VisionTower
+from stagewise_stage.vision.vision_tower import PatchProjection, VisionTower
 
 _ROPE_THETA = 10000.0
 _NORM_EPS = torch.finfo(torch.float32).eps  # Moonshot's code leaves it to torch, which takes this for 16 bits too.
@@ -81,7 +81,7 @@ class KimiK3Tower(VisionTower):
         hidden, text_hidden = vision.hidden_size, config["text_config"]["hidden_size"]
         merged = hidden * self.geometry.merge_size**2
         with torch.device("meta"):
-            self.patch_proj = nn.Conv2d(_CHANNELS, hidden, vision.patch_size, vision.patch_size, bias=False)
+            self.patch_proj = PatchProjection(nn.Conv2d(_CHANNELS, hidden, vision.patch_size, bias=False))
             self.places = nn.Parameter(torch.empty(vision.init_pos_emb_height, vision.init_pos_emb_width, hidden))
             self.blocks = nn.ModuleList(MoonVitBlock(vision) for _ in range(vision.vt_num_hidden_layers))
             self.final_layernorm = nn.RMSNorm(hidden, _NORM_EPS)
@@ -94,7 +94,7 @@ class KimiK3Tower(VisionTower):
         height, width = self.geometry.scaled_size(ImageSize(image.height, image.width))
         scaled = image.resize((width, height), Image.Resampling.BICUBIC)
         patches, grid = pixels.kimi_patches(pixels.as_tensor(scaled), self.geometry)
-        x = self.patch_proj(self.on_device(patches)).flatten(1)
+        x = self.patch_proj(self.on_device(patches))
         places = functional.interpolate(self.places.permute(2, 0, 1)[None], tuple(grid), mode="bilinear")
         x = x + places[0].flatten(1).T
         rotation = self._rotation(grid, x.device)

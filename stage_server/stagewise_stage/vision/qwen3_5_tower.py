@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl
 from transformers.models.qwen3_5 import configuration_qwen3_5, modeling_qwen3_5
 
-from stagewise_stage.vision.vision_tower import VisionTower
+from stagewise_stage.vision.vision_tower import PatchProjection, VisionTower
 
 
 class Qwen35Tower(VisionTower):
@@ -24,6 +24,7 @@ class Qwen35Tower(VisionTower):
         self._processor = image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil(**processor)
         with torch.device("meta"):
             self.visual = modeling_qwen3_5.Qwen3_5VisionModel(self.vision_config)
+        self.visual.patch_embed.add_module("proj", PatchProjection(self.visual.patch_embed.proj))
 
     def forward(self, image: Image.Image) -> Tensor:
         inputs = self._processor([image], return_tensors="pt")

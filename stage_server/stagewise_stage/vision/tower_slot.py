@@ -128,13 +128,17 @@ class TowerSlot:
 
 
 def _enter_tower_thread(device: torch.device, threads: int) -> None:
-    """Set up the tower's thread. The compute thread keeps its own settings."""
+    """Set up the tower's thread. The compute thread keeps its own stream and its own number of threads."""
     torch.set_grad_enabled(False)
     torch.get_num_threads()  # A thread's first call into torch resets its number of threads.
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))
+        # cuDNN would plan anew for each size of image, and load kernels into memory that no plan has counted. These two
+        # settings hold for the whole process, in which nothing else needs it.
+        torch.backends.cudnn.enabled = False
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _embed(tower: VisionTower, image: Image.Image, tokens: int) -> Tensor:

@@ -21,6 +21,22 @@ TRIAL_SIZE = ImageSize(64, 64)  # That of the image which tests a new tower.
 _LIVE_VECTORS = 16
 
 
+class PatchProjection(nn.Module):
+    """Takes the place of a convolution whose every input is just one patch, and so is a single matrix product.
+
+    Without cuDNN, a GPU would run that convolution once for each patch.
+    """
+
+    def __init__(self, convolution: nn.Conv2d | nn.Conv3d) -> None:
+        super().__init__()
+        self.weight = convolution.weight
+        self.bias = convolution.bias
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """Return [patches, outputs]."""
+        return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
+
+
 class VisionTower(nn.Module, ABC):
     """A family's image processor, vision tower and projector. Calling it turns an image into [tokens, hidden size].
 
