@@ -39,7 +39,7 @@ class KimiFormat(ChatFormat):
         cursor = state.cursor
         sink = state.add_reasoning if start == "reasoning" else state.add_content
         while (yield from cursor.stream_until(OPEN, CLOSE, sink=sink)):
-            if state.tool_names and (yield from cursor.sees(f"{OPEN}call ")):
+            if state.tools and (yield from cursor.sees(f"{OPEN}call ")):
                 yield from state.try_calls(_parse_call(state))
             else:
                 tag: list[str] = []
@@ -78,7 +78,8 @@ def _tools_element(lark: LarkBuilder, allowed: AllowedReply) -> str:
     call_of_each_tool = []
     for tool in allowed.tools:
         before_index = lark.literal(f'{OPEN}call tool="{tool.name}" index="')
-        call_of_each_tool.append(f"{before_index} {_CALL_INDEX} {after_index} {tool.arguments} {after_arguments}")
+        arguments = lark.schema(tool.schema)
+        call_of_each_tool.append(f"{before_index} {_CALL_INDEX} {after_index} {arguments} {after_arguments}")
     call = lark.any_of(call_of_each_tool)
     calls = f"{call}+" if allowed.parallel_calls else call
     return f"{lark.literal(_opening('tools'))} {calls} {lark.literal(_closing('tools'))}"
