@@ -60,6 +60,7 @@ clients: $(INSTALLED)
 	$(BIN)/pytest tests/clients/check_*.py $(ARGS)
 
 models: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps mlx-vlm==0.7.10  # The reference for Kimi K3's images needs none of its extras.
 	$(TEST_ENV) $(BIN)/pytest -rP --timeout 1800 tests/parity/check_*.py $(ARGS)
 
 images: $(INSTALLED)

@@ -100,9 +100,14 @@ class Router:
             raise Unavailable(f"The server is starting: {self._activities()}. Try again when /health answers 200.")
         return self._serving
 
+    @property
+    def takes_images(self) -> bool:
+        """Whether start-up is over, and the ring has a vision tower."""
+        return self._serving is not None and self._serving.engine.pipeline.plan.tower is not None
+
     def image_tools(self) -> ImageTools:
         """Return what reads a request's images and writes its prompt, or raise if the ring takes no images."""
-        if self._image_tools is None or not self.serving().engine.pipeline.plan.tower:
+        if self._image_tools is None or not self.takes_images:
             raise BadImage(f"{self._cluster.tower_choice.why_not} Leave the images out.")
         return self._image_tools
 
@@ -124,8 +129,7 @@ class Router:
         state = self._state()
         pace = describe_pace(self._serving.engine.ring, state) if self._serving else None
         events = list(self._recent_log.latest)
-        sees = self._serving is not None and self._serving.engine.pipeline.plan.tower is not None
-        state["images_per_prompt"] = self.settings.images_per_prompt if sees else 0
+        state["images_per_prompt"] = self.settings.images_per_prompt if self.takes_images else 0
         return state | {"traffic": self.metrics.traffic(), "pace": pace, "events": events}
 
     def _prepare_for_images(self, text: ModelText) -> None:

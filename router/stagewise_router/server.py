@@ -133,7 +133,7 @@ async def _serve(
                 await router.drain()
                 await together([http_server.drain(), rpc_guard.drain()])
 
-    work = asyncio.create_task(_run_router(router, stages, _url(settings, listener)))
+    work = asyncio.create_task(_run_router(router, stages, bodies, _url(settings, listener)))
     drained = asyncio.create_task(drain_on_sigterm())
     told_to_stop = asyncio.create_task(signals.stop.wait())
     tasks = [work, http_server.running, drained, told_to_stop]
@@ -182,7 +182,7 @@ async def _wait_for_exit(stages: StageSupplier) -> str:
     return description
 
 
-async def _run_router(router: Router, stages: StageSupplier, url: str) -> None:
+async def _run_router(router: Router, stages: StageSupplier, bodies: BodyBudget, url: str) -> None:
     """Form the ring and then serve. A stage that exits is an error during start-up, and is restarted afterwards."""
     _log.info("Starting at %s", url)
     starting = asyncio.create_task(router.start())
@@ -195,6 +195,8 @@ async def _run_router(router: Router, stages: StageSupplier, url: str) -> None:
     finally:
         starting.cancel()
         stage_exit.cancel()
+    if router.takes_images:
+        bodies.limits = bodies.limits.with_room_for_images()
     pipeline = router.serving().engine.pipeline
     _log.info(
         "Serving %s at %s/v1 (%s, requests of up to %d tokens, a cache of %d)",

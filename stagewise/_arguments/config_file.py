@@ -81,7 +81,7 @@ def _values(flag: KnownFlag, node: yaml.Node) -> list[str]:
             return [value for item in node.value for value in _values(flag, item)]
         if flag.name in _COMMA_LISTS:
             return [",".join(item.value for item in node.value)]
-    if flag.name in vllm_table.RULES or flag.name == vllm_table.GENERATION_CONFIG:
+    if flag.name in vllm_table.RULES or flag.name in vllm_table.JSON_FLAGS:
         return [_as_json(flag, node)]
     raise StagewiseError(f"{flag.name} takes a plain value. If that has brackets or a colon, put it in quotes.")
 

@@ -10,7 +10,7 @@ from stagewise_proto.errors import StagewiseError
 # The commands that take a MODEL. A command line or config file of `vllm serve` works with each.
 _MODEL_COMMANDS: Final = "serve", "router", "plan"
 # Those of our repeatable flags that take several values in a row, as they do in vLLM.
-_LISTS: Final = "--api-key", "--served-model-name"
+_LISTS: Final = "--api-key", "--served-model-name", "--allowed-media-domains"
 _ANY_NUMBER: Final = -1  # Typer's `nargs` for an argument that takes any number of words.
 _YES: Final = "true", "yes", "on", "1"
 _NO: Final = "false", "no", "off", "0"
@@ -72,10 +72,7 @@ class CommandFlags:
         name = name.replace("_", "-")
         name = self._aliases.get(name, name)
         if dot:
-            takes_json = name in vllm_table.RULES or name in (
-                vllm_table.GENERATION_CONFIG,
-                vllm_table.SPECULATIVE_CONFIG,
-            )
+            takes_json = name in vllm_table.RULES or name in vllm_table.JSON_FLAGS
             return KnownFlag(f"{name}.{key}", Arity.ONE) if takes_json and name in self.arities else None
         if name in self.arities:
             return KnownFlag(name, self.arities[name])

@@ -19,7 +19,8 @@ SPECULATIVE_KEYS: Final = {
     "--spec-tokens": "num_speculative_tokens",
     "--num-speculative-tokens": "num_speculative_tokens",
 }
-GENERATION_CONFIG: Final = "--override-generation-config"
+# Our flags that take a JSON object, and so may be given a key at a time, as in `--limit-mm-per-prompt.image 4`.
+JSON_FLAGS: Final = "--override-generation-config", "--limit-mm-per-prompt", "--mm-processor-kwargs", SPECULATIVE_CONFIG
 
 ALIASES: Final = {
     "--device-memory-utilization": "--gpu-memory-utilization",
@@ -200,16 +201,16 @@ _IGNORED: Final = {
         lists="cudagraph-capture-sizes cuda-graph-sizes",
     ),
     **_ignored(
-        "only text is served, and a request with other media is refused",
-        switches="""language-model-only enable-mm-embeds interleave-mm-strings skip-mm-profiling
+        "images have no such setting here, and other media are refused",
+        switches="""enable-mm-embeds interleave-mm-strings skip-mm-profiling
         mm-device-do-normalize disable-chunked-mm-input disable-mm-preprocessor-cache""",
-        values="""limit-mm-per-prompt allowed-local-media-path media-io-kwargs mm-processor-kwargs
+        values="""media-io-kwargs
         mm-processor-cache-gb mm-processor-cache-type mm-processor-device mm-hasher-algorithm
         mm-shm-cache-max-object-size-mb mm-encoder-tp-mode mm-encoder-attn-backend mm-encoder-attn-dtype
         mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin mm-tensor-ipc
         mm-ipc-gpu-memory-gb video-pruning-rate video-pruning-method ec-manager-config""",
-        lists="allowed-media-domains",
     ),
+    **_ignored("no request can read a local file", values="allowed-local-media-path"),
     **_ignored(
         "there are no LoRA adapters",
         switches="""enable-tower-connector-lora fully-sharded-loras specialize-active-lora

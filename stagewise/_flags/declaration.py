@@ -26,6 +26,7 @@ class Topic(StrEnum):
     SCHEDULING = "Scheduling"
     KERNELS = "Kernels"
     CHAT = "Chat and sampling"
+    IMAGES = "Images"
     RECOVERY = "Recovery and shutdown"
     LOGS = "Logs and monitoring"
     SECURITY = "Security"

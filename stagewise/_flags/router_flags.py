@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from stagewise._flags.declaration import Topic, bundle, option, parse_flag
+from stagewise._flags.image_flags import parse_image_limit, parse_media_domains, parse_processor_overrides
 from stagewise._flags.shared_flags import (
     BackendFlag,
     DownloadDir,
@@ -27,7 +28,14 @@ from stagewise_proto.channels import MAX_PORT
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.limits import MAX_DRAFT_TOKENS
 from stagewise_router.placement.layer_split import parse_split
-from stagewise_router.settings import DEFAULT_RANGES, LOOK_UP_ONLY, PREDICTION_LAYER, RouterSettings, sampling_defaults
+from stagewise_router.settings import (
+    DEFAULT_IMAGE_LIMIT,
+    DEFAULT_RANGES,
+    LOOK_UP_ONLY,
+    PREDICTION_LAYER,
+    RouterSettings,
+    sampling_defaults,
+)
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
 
 _log = logging.getLogger(__name__)
@@ -75,6 +83,9 @@ _SIZING_FLAGS = (
     "kv_cache_dtype",
     "gpu_memory_utilization",
     "max_num_seqs",
+    "limit_mm_per_prompt",
+    "language_model_only",
+    "mm_processor_kwargs",
     "log_format",
 )
 
@@ -338,6 +349,37 @@ def _build_settings(
             "Refuse a request that has a hint or an unknown field. By default it is served, and the field is named.",
         ),
     ] = False,
+    limit_mm_per_prompt: Annotated[
+        str,
+        option(
+            "limit-mm-per-prompt",
+            Topic.IMAGES,
+            f"The most images in a request, as in image=10. The default is {DEFAULT_IMAGE_LIMIT}. "
+            "With 0, the vision tower is not loaded.",
+            show_default=False,
+        ),
+    ] = "",
+    language_model_only: Annotated[
+        bool, option("language-model-only", Topic.IMAGES, "Serve only text, and leave the vision tower unloaded.")
+    ] = False,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        option(
+            "allowed-media-domains",
+            Topic.IMAGES,
+            "The hosts from which images may be downloaded. By default only data URLs are taken.",
+            show_default=False,
+        ),
+    ] = None,
+    mm_processor_kwargs: Annotated[
+        str,
+        option(
+            "mm-processor-kwargs",
+            Topic.IMAGES,
+            "Settings that replace those of the model's image processor, given as a JSON object.",
+            show_default=False,
+        ),
+    ] = "",
     generation_config: Annotated[
         GenerationConfig,
         option(
@@ -469,6 +511,9 @@ def _build_settings(
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
         strict_requests=strict_requests,
+        image_limit=0 if language_model_only else parse_image_limit(limit_mm_per_prompt),
+        allowed_media_domains=parse_media_domains(allowed_media_domains or ()),
+        processor_overrides=parse_processor_overrides(mm_processor_kwargs),
         model_defaults=generation_config is GenerationConfig.auto,
         sampling_overrides=_parse_sampling_overrides(override_generation_config),
         seed=seed,

@@ -179,8 +179,8 @@ def test_chat_without_max_tokens_runs_to_the_context_limit(client):
         ("chat/completions", {"messages": [{"role": "user", "content": "!" * 3000}]}, "length is 2048 tokens"),
         (
             "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "images and other media",
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]},
+            "This model takes only text",
         ),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     ],

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from stagewise_stage.execution.runner import Runner
-from support import in_process
+from support import drawings, in_process, seeing
 from support.processes import Stage, free_port, router, wait_for
 from support.programs import program
 from support.slow_link import SlowLink
@@ -369,6 +369,37 @@ def test_the_chat_on_a_phone_says_that_it_waits_for_a_dead_stage(browser, model,
         expect(reply.locator(".waiting")).to_be_in_viewport(ratio=0.99)
         expect(tab.page.locator("#notice")).not_to_be_in_viewport()
         assert tab.page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
+
+
+def test_the_chat_sends_images_and_keeps_one_that_is_refused(browser, stages, tmp_path):
+    folder = seeing.build(tmp_path, "idefics3")
+    file = drawings.saved(drawings.noise(40, 30))
+    flags = "--limit-mm-per-prompt", "image=2"
+    with dashboard(browser, folder, stages[:2], *flags, expected_errors="status of 40[01]") as tab:
+        page = tab.page
+        tab.server.ready()
+        tab.unlock()
+
+        def attach(*files):
+            with page.expect_file_chooser() as opened:
+                page.get_by_role("button", name="Image", exact=True).click()
+            opened.value.set_files([dict(name=name, mimeType="image/png", buffer=data) for name, data in files])
+
+        attach(*[("many.png", file)] * 3)
+        expect(page.locator("#attachment-error")).to_contain_text("is 2")
+        attach(("good.png", file), ("bad.png", b"nonsense"))
+        expect(page.locator("#attachments img")).to_have_count(2)
+        expect(tab.chat("what is this").locator(".error")).to_contain_text("Image 2 of the request cannot be used")
+
+        page.get_by_role("button", name="Remove bad.png").click()
+        expect(page.locator("#send")).not_to_have_attribute("aria-disabled", "true")
+        reply = tab.chat("what is this")
+        expect(reply.locator(".note")).to_be_visible()
+        sent = drawings.for_chat_completions([drawings.user(drawings.noise(40, 30), "what is this")])
+        assert tab.last_conversation() == sent
+        assert reply.locator(".content").text_content() == tab.answer(sent)["content"]
+        expect(page.locator(".question img")).to_have_js_property("naturalWidth", 40)
+        expect(page.locator("#attachments")).to_be_hidden()
 
 
 def double_tap(button):

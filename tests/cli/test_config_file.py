@@ -41,6 +41,7 @@ SETTINGS = RouterSettings(
     split=(range(2), range(2, 6)),
     allowed_origins=("https://a.test", "https://b.test"),
     sampling_overrides={"temperature": 0.5},
+    image_limit=0,
 )
 
 

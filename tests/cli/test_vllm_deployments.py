@@ -56,11 +56,10 @@ MEANINGS = {
     ),
     "llama4": (
         (None, 1),
-        dict(tool_call_parser="llama4_pythonic"),
+        dict(tool_call_parser="llama4_pythonic", image_limit=10),
         [
             "attn_temperature_tuning in --override-generation-config",
             "--tool-parser-plugin",
-            "--limit-mm-per-prompt",
             "--max-seq-len-to-capture",
             "--disable-hybrid-kv-cache-manager",
         ],

@@ -30,7 +30,10 @@ from support.programs import ROOT
             "m --override-generation-config.temperature 0.5 --override-generation-config.top_k=3",
             dict(sampling_overrides={"temperature": 0.5, "top_k": 3}),
         ),
-        ("m -O3 -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --port 1", dict(port=1)),
+        (
+            "m -O3 -cc.mode=3 --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --port 1",
+            dict(port=1, image_limit=0),
+        ),
         ("m -dp 1 --no-enable-lora --tokenizer-mode auto --hf-overrides {} --ssl-cert-reqs 0", {}),
         ("m --structured-outputs-config.backend xgrammar", {}),
         (

@@ -12,6 +12,7 @@ import typer
 from stagewise._arguments.preparation import prepare
 from stagewise.cli import _app
 from stagewise_proto.features import Feature
+from support import seeing
 from support.processes import Process, Stage, cached_tokens, router, wait_for
 from support.reference import random_prompt
 from support.releases import RELEASED_COMMITS, TODAY, check_out
@@ -110,6 +111,16 @@ def test_its_router_serves_from_todays_stages(commit, release, model, reference,
 def test_todays_router_serves_from_its_stages(release, model, reference):
     with Stage(**release.options()) as old, Stage() as new, router(model, [old, new]) as server:
         assert_serves(server.ready(), reference)
+
+
+@pytest.mark.slow
+def test_a_model_that_sees_serves_text_beside_the_first_release(first_release, tmp_path):
+    folder = seeing.build(tmp_path, "llama4")
+    with Stage() as new, Stage(**first_release.options()) as old:
+        for options in {}, first_release.options():
+            with router(folder, [new, old], **options) as server:
+                assert server.ready().complete([5, 6])["usage"]["completion_tokens"] == 8
+                assert options or re.search("without images. stage 1 .* runs an older release", server.output)
 
 
 @pytest.mark.slow

@@ -55,3 +55,10 @@ def test_a_placeholder_in_a_clients_text_is_no_image(folder):
 def test_an_image_is_never_silently_lost(folder, content):
     with pytest.raises(ChatFormatError, match="leaves out or repeats"):
         written(folder, [user(SMALL)], content)
+
+
+def test_a_template_that_takes_only_lists_of_parts(folder):
+    content = "{% for part in m.content %}{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' "
+    content += "else part['text'] }}{% endfor %}"
+    messages = [user(SMALL, "a"), {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    assert written(folder, messages, content) == (f"user: {FOUR}a;assistant: b;user: c;", [SMALL])

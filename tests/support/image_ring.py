@@ -7,6 +7,7 @@ import torch
 
 from stagewise_proto import image_files
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.api.messages import ChatFields
 from stagewise_router.engine import wire
 from stagewise_router.kv.cache import Cache
 from stagewise_router.kv.hashes import PrefixHasher
@@ -43,8 +44,10 @@ class Prompter:
         self._writer = ImagePromptWriter(self.vision, renderer, self.tokenizer.added)
 
     def write(self, messages):
-        images = list(map(checked, drawings.pictures_in(messages)))
-        return self._writer.write(Conversation(drawings.for_template(messages)), images, lambda text: None)
+        body = ChatFields.from_fields({"messages": drawings.for_chat_completions(messages)})
+        images = dict(zip(body.image_urls(), map(checked, drawings.pictures_in(messages)), strict=True))
+        chat = Conversation([message.for_template() for message in body.messages])
+        return self._writer.write(chat, images, lambda text: None)
 
 
 def generate(folder, cuts, conversations, max_tokens=6, drafter=None, device="cpu", **options):

@@ -167,12 +167,12 @@ class SeeingReference(Reference):
         super().__init__(folder, AutoModelForImageTextToText)
         self.processor = _processor(folder, json.loads((folder / "config.json").read_text()), overrides)
         as_json = folder / "chat_template.json"
-        self._template = json.loads(as_json.read_text())["chat_template"] if as_json.exists() else None
+        self.template = json.loads(as_json.read_text())["chat_template"] if as_json.exists() else None
         self._image_inputs = {}
 
     def inputs(self, messages):
         text = self.processor.tokenizer.apply_chat_template(
-            drawings.for_template(messages), chat_template=self._template, tokenize=False, add_generation_prompt=True
+            drawings.for_template(messages), chat_template=self.template, tokenize=False, add_generation_prompt=True
         )
         pictures = drawings.pictures_in(messages) or None
         return dict(self.processor(images=pictures, text=[text], add_special_tokens=False, return_tensors="pt"))

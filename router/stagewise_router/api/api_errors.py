@@ -6,7 +6,9 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from stagewise_proto.image_files import BadImage
 from stagewise_router.engine.streams import GenerationFailed, Overloaded, Unavailable
+from stagewise_router.media.image_reader import TooManyImageBytes
 from stagewise_router.text.chat.conversation import ChatFormatError
 from stagewise_router.text.grammar_error import GrammarError
 
@@ -36,7 +38,16 @@ class ApiError(Exception):
 
 
 # These need handlers of their own. Starlette raises again whatever reaches the handler for `Exception`.
-EXPECTED_ERRORS = ApiError, HTTPException, ChatFormatError, GrammarError, Unavailable, Overloaded
+EXPECTED_ERRORS = (
+    ApiError,
+    HTTPException,
+    ChatFormatError,
+    GrammarError,
+    BadImage,
+    TooManyImageBytes,
+    Unavailable,
+    Overloaded,
+)
 
 
 def translate(error: Exception) -> ApiError:
@@ -44,13 +55,13 @@ def translate(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case ChatFormatError():
+        case ChatFormatError() | BadImage():
             return ApiError(str(error), param="messages")
         case GrammarError():
             return ApiError(str(error), param="response_format")
         case Unavailable():
             return ApiError(str(error), 503, code="unavailable")
-        case Overloaded():
+        case Overloaded() | TooManyImageBytes():
             return ApiError(str(error), 429, code="rate_limit_exceeded")
         case GenerationFailed():
             return ApiError(str(error), 500)

@@ -44,7 +44,7 @@ class Generation:
         cache_salt = _digest(body.cache_salt) if share_prefixes else secrets.token_hex(8)
         stops = [stop for stop in body.stop if stop]
         for prompt in prepared.prompts:
-            first = Request(packed_prompt(prompt, vocab_size), sampling, cache_salt)
+            first = Request(packed_prompt(prompt, vocab_size), sampling, cache_salt, images=prepared.images)
             self.engine.scheduler.cache.hasher.hash_prompt(first)
             for number in range(body.n):
                 choice = Choice(

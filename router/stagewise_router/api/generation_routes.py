@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from stagewise_router.api.choices_reply import ChoicesReply
 from stagewise_router.api.http_input import openapi_body
-from stagewise_router.api.intake import Intake
+from stagewise_router.api.intake import Intake, ParsedRequest
+from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 
@@ -12,17 +13,21 @@ from stagewise_router.api.schemas import ChatBody, CompletionBody
 def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
     """Add the routes for completions and chat completions."""
 
-    def new_reply(schema: type[ChatBody | CompletionBody], data: bytes, request_id: str) -> Reply:
-        """Parse a body and prepare its reply. The parsed body lives only as long as this call, on its thread."""
+    def parse(schema: type[ChatBody | CompletionBody], data: bytes, request_id: str) -> ParsedRequest[Reply]:
+        """Parse a body, and say how to prepare its reply. The reply keeps no hold on the body."""
         body = intake.parse(schema, data)
-        generation, headers = intake.new_generation(body)
-        reply = ChoicesReply(generation, body, intake.router.settings.model_name, request_id)
-        reply.extra_headers |= headers
-        return reply
+
+        def new_reply(images: ShownImages | None) -> Reply:
+            generation, headers = intake.new_generation(body, images=images)
+            reply = ChoicesReply(generation, body, intake.router.settings.model_name, request_id)
+            reply.extra_headers |= headers
+            return reply
+
+        return ParsedRequest(body, new_reply)
 
     async def answer(request: Request, schema: type[ChatBody | CompletionBody]) -> Response:
         async def prepare(data: bytes, request_id: str) -> Reply:
-            return await intake.on_thread(len(data), lambda: new_reply(schema, data, request_id))
+            return await intake.with_images(len(data), lambda: parse(schema, data, request_id))
 
         return await intake.admit(request, prepare)
 

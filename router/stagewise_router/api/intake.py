@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from fastapi import Request
 
@@ -11,7 +12,9 @@ from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.http_input import check_model, receive_body
 from stagewise_router.api.ignored_fields import IgnoredFields
-from stagewise_router.api.prompt_checks import check_output_room
+from stagewise_router.api.messages import ChatFields
+from stagewise_router.api.prompt_checks import check_output_room, context_exceeded
+from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody, SamplingFields
 from stagewise_router.engine.streams import request_id
@@ -19,6 +22,19 @@ from stagewise_router.router import Router
 
 _Body = TypeVar("_Body", bound=ModelBody)
 _Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class _Finished(Generic[_Result]):
+    result: _Result
+
+
+@dataclass(frozen=True)
+class ParsedRequest(Generic[_Result]):
+    """A request whose body has been parsed, and the rest of the work on it, which needs the body's images."""
+
+    body: ModelBody
+    finish: Callable[[ShownImages | None], _Result]
 
 
 class Intake:
@@ -46,6 +62,21 @@ class Intake:
         """Do some work for a body of this size, on one of the threads for such bodies."""
         return await self.router.serving().text.threads.read(body_bytes, work)
 
+    async def with_images(self, body_bytes: int, parse: Callable[[], ParsedRequest[_Result]]) -> _Result:
+        """Parse a request on a thread, and finish it there. If it has images, those are read in between."""
+
+        def begin() -> tuple[ParsedRequest[_Result], dict[str, str]] | _Finished[_Result]:
+            parsed = parse()
+            urls = parsed.body.image_urls() if isinstance(parsed.body, ChatFields) else {}
+            return (parsed, urls) if urls else _Finished(parsed.finish(None))
+
+        begun = await self.on_thread(body_bytes, begin)
+        if isinstance(begun, _Finished):
+            return begun.result
+        parsed, urls = begun
+        images = await self._read_images(parsed.body, urls)
+        return await self.on_thread(body_bytes, lambda: parsed.finish(images))
+
     def parse(self, schema: type[_Body], data: bytes) -> _Body:
         """Parse and validate a body, and check that it names the served model or none."""
         body = schema.parse(data, self.max_model_len)
@@ -54,7 +85,7 @@ class Intake:
         return body
 
     def new_generation(
-        self, body: ChatBody | CompletionBody, original: SamplingFields | None = None
+        self, body: ChatBody | CompletionBody, original: SamplingFields | None = None, images: ShownImages | None = None
     ) -> tuple[Generation, dict[str, str]]:
         """Tokenize and hash a request's prompts, and make its choices. Also return the header for ignored fields.
 
@@ -62,7 +93,7 @@ class Intake:
         """
         original = original or body
         serving = self.router.serving()
-        prepared = prompts.prepare(body, serving.text, self.max_model_len)
+        prepared = prompts.prepare(body, serving.text, self.max_model_len, images)
         longest = max(map(len, prepared.prompts))
         if self.ignored.is_strict:
             check_output_room(longest, body.output_limit, self.max_model_len)
@@ -70,9 +101,22 @@ class Intake:
         headers = self.ignored.report(itertools.chain(adjusted, original.ignored_fields()))
         return Generation(serving, body, prepared, self.router.settings.prefix_caching), headers
 
-    def count_tokens(self, chat: ChatBody) -> int:
+    def count_tokens(self, chat: ChatBody, images: ShownImages | None) -> int:
         """Return the length of a chat request's prompt, even if it overflows the context."""
-        return len(prompts.tokenize_messages(chat, self.router.serving().text, self.max_model_len))
+        return len(prompts.tokenize_messages(chat, self.router.serving().text, self.max_model_len, images))
+
+    async def _read_images(self, body: ModelBody, urls: dict[str, str]) -> ShownImages:
+        max_model_len = self.max_model_len
+
+        def check_tokens(tokens: int) -> None:
+            if tokens > max_model_len:
+                problem = f"The images alone have {tokens} tokens. Send fewer or smaller ones."
+                raise context_exceeded(max_model_len, problem, "messages")
+
+        tools = self.router.image_tools()
+        cache_salt = body.cache_salt if isinstance(body, ChatBody) else ""
+        images = await tools.reader.read(list(urls.values()), cache_salt, check_tokens)
+        return ShownImages(dict(zip(urls, images, strict=True)), tools.writer)
 
     def _adjusted_fields(self, body: ChatBody | CompletionBody, prompt_tokens: int) -> Iterator[str]:
         """Yield the hints that this model can follow only in part, or not at all."""

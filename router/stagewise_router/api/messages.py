@@ -1,5 +1,8 @@
 """The messages and tools of a chat request. Each `for_template` returns one as chat templates expect it."""
 
+import itertools
+import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -81,8 +84,30 @@ class ToolCall(Echoed):
     function: CalledFunction
 
 
+class ContentWithImages(str):
+    """The text of a message that has images. Each stands in it as a mark, which is a random word."""
+
+    urls: dict[str, str]  # By mark, in the order of the text.
+
+    @classmethod
+    def of_parts(cls, parts: list[Any]) -> Self:
+        """Join a list of parts. A line break parts two texts, and nothing parts a text from an image."""
+        pieces = []
+        urls = {}
+        for are_images, run in itertools.groupby(parts, _is_image):
+            if are_images:
+                marked = {secrets.token_hex(16): _url_of_part(part) for part in run}
+                pieces += list(marked)
+                urls |= marked
+            else:
+                pieces.append("\n".join(map(_text_of_part, run)))
+        content = cls("".join(pieces))
+        content.urls = urls
+        return content
+
+
 class Message(Echoed):
-    """One message of a conversation. Its `content` is a string or a list of text parts."""
+    """One message of a conversation. Its `content` is a string or a list of parts, which are texts and images."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str = ""
@@ -103,11 +128,13 @@ class Message(Echoed):
             return fields | {"function_call": None, "tool_calls": [call]}
         return fields
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[Json] | None)
+    @field_validator("content", mode="wrap", json_schema_input_type=str | list[Json] | None)
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
+    def _join_parts(cls, content: Any, validate: Callable[[Any], str]) -> str:
         if not isinstance(content, list):
-            return content
+            return validate(content)
+        if any(map(_is_image, content)):
+            return ContentWithImages.of_parts(content)
         return "\n".join(_text_of_part(part) for part in content)
 
     def for_template(self) -> Json:
@@ -128,8 +155,22 @@ def _text_of_part(part: Any) -> str:
         if isinstance(text, str):
             return text
     raise ValueError(
-        'images and other media are not supported; send only text parts, as in {"type": "text", "text": "..."}'
+        'a part must be {"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}; '
+        "audio, video and files are not supported"
     )
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+def _url_of_part(part: Json) -> str:
+    """Return the URL of an image. Some clients give it without an object around it."""
+    image = part.get("image_url")
+    url = image.get("url") if isinstance(image, dict) else image
+    if not isinstance(url, str) or not url:
+        raise ValueError("an image needs a URL, such as a data URL; ids of files are not supported")
+    return url
 
 
 class ChatFields(ModelBody):
@@ -142,6 +183,11 @@ class ChatFields(ModelBody):
     chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    def image_urls(self) -> dict[str, str]:
+        """Return the URL of each image in the messages, by its mark."""
+        contents = (each.content for each in self.messages if isinstance(each.content, ContentWithImages))
+        return {mark: url for content in contents for mark, url in content.urls.items()}
 
     @model_validator(mode="after")
     def _check_prompt_ending(self) -> Self:

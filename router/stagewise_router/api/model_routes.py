@@ -10,9 +10,10 @@ from fastapi import APIRouter, Request, Response
 from stagewise_router.api import prompts
 from stagewise_router.api.body import Json, ModelBody
 from stagewise_router.api.http_input import check_model, openapi_body, receive_body
-from stagewise_router.api.intake import Intake
+from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.json_blocks import to_json
 from stagewise_router.api.prompt_checks import check_token_ids
+from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.schemas import DetokenizeBody, TokenizeBody
 from stagewise_router.api.token_budget import TokenBudget
 from stagewise_router.router import Serving
@@ -26,16 +27,22 @@ def add_model_routes(routes: APIRouter, intake: Intake) -> None:
     model_names = intake.router.settings.model_names
     created = int(time.time())
 
-    async def answer(request: Request, schema: type[_Body], work: Callable[[_Body, Serving], Json]) -> Response:
+    async def answer(
+        request: Request, schema: type[_Body], work: Callable[[_Body, Serving, ShownImages | None], Json]
+    ) -> Response:
         serving = intake.router.serving()
 
-        def respond(data: bytes) -> Response:
+        def parse(data: bytes) -> ParsedRequest[Response]:
             body = intake.parse(schema, data)
             headers = intake.ignored.report(body.ignored_fields())
-            return Response(to_json(work(body, serving)), headers=headers, media_type="application/json")
+
+            def respond(images: ShownImages | None) -> Response:
+                return Response(to_json(work(body, serving, images)), headers=headers, media_type="application/json")
+
+            return ParsedRequest(body, respond)
 
         async with receive_body(request) as data:
-            return await intake.on_thread(len(data), lambda: respond(data))
+            return await intake.with_images(len(data), lambda: parse(data))
 
     @routes.post("/tokenize", openapi_extra=openapi_body(TokenizeBody))
     async def tokenize(request: Request) -> Response:
@@ -60,11 +67,11 @@ def add_model_routes(routes: APIRouter, intake: Intake) -> None:
         return {"id": name, "object": "model", "created": created, "owned_by": "stagewise", "max_model_len": limit}
 
 
-def _tokenize(body: TokenizeBody, serving: Serving) -> Json:
+def _tokenize(body: TokenizeBody, serving: Serving, images: ShownImages | None) -> Json:
     tokenizer = serving.text.tokenizer
     max_model_len = serving.engine.pipeline.max_model_len
     if body.prompt is None:
-        ids = prompts.tokenize_messages(body, serving.text, max_model_len)
+        ids = prompts.tokenize_messages(body, serving.text, max_model_len, images)
     else:
         TokenBudget(tokenizer, max_model_len, may_overflow=True).check(body.prompt)
         ids = tokenizer.encode(body.prompt, body.add_special_tokens)
@@ -72,7 +79,7 @@ def _tokenize(body: TokenizeBody, serving: Serving) -> Json:
     return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": names}
 
 
-def _detokenize(body: DetokenizeBody, serving: Serving) -> Json:
+def _detokenize(body: DetokenizeBody, serving: Serving, _: ShownImages | None) -> Json:
     check_token_ids(body.tokens, serving.engine.pipeline.plan.model.vocab_size, "tokens")
     decode = functools.partial(serving.text.tokenizer.decode, skip_special_tokens=False)
     return {"prompt": Detokenizer(decode).decode_rest(body.tokens)}

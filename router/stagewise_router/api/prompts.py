@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stagewise_router.api import reply_grammar
@@ -12,6 +12,8 @@ from stagewise_router.api.messages import ChatFields, NamedChoice, Tool
 from stagewise_router.api.prompt_checks import check_message_count, check_prompt_length
 from stagewise_router.api.schemas import MAX_CHOICES, NO_LIMIT, ChatBody, CompletionBody, GenerationBody
 from stagewise_router.api.token_budget import TokenBudget
+from stagewise_router.media.image_prompt import CheckedImage, ImagePrompt, ImagePromptWriter
+from stagewise_router.requests.prompt_images import PromptImage
 from stagewise_router.text.chat.chat_format import ChatFormat, ReplyStart
 from stagewise_router.text.chat.conversation import Conversation
 from stagewise_router.text.chat.reply_parser import ReplyParser
@@ -27,22 +29,33 @@ class Prepared:
     prompts: Sequence[Sequence[int]]
     grammar: str | None  # The Lark source that every choice must follow, if there is any.
     new_parser: Callable[[], ReplyParser] | None = None  # Makes the parser for one choice of a chat completion.
+    images: Sequence[PromptImage] = ()  # Those in the one prompt of a chat completion.
 
 
-def prepare(body: ChatBody | CompletionBody, text: ModelText, max_model_len: int) -> Prepared:
+@dataclass(frozen=True)
+class ShownImages:
+    """A request's images, by their marks in its messages, and what writes them into its prompt."""
+
+    by_mark: Mapping[str, CheckedImage]
+    writer: ImagePromptWriter
+
+
+def prepare(
+    body: ChatBody | CompletionBody, text: ModelText, max_model_len: int, images: ShownImages | None = None
+) -> Prepared:
     """Tokenize a request's prompts, and write its grammar if it has one."""
     if isinstance(body, ChatBody):
-        return _prepare_chat(body, text, max_model_len)
+        return _prepare_chat(body, text, max_model_len, images)
     return _prepare_completion(body, text, max_model_len)
 
 
-def tokenize_messages(body: ChatFields, text: ModelText, max_model_len: int) -> list[int]:
+def tokenize_messages(body: ChatFields, text: ModelText, max_model_len: int, images: ShownImages | None) -> list[int]:
     """Return the token ids of the prompt that a body's messages and tools make, even if it overflows the context."""
     check_message_count(len(body.messages), max_model_len)
     conversation = _conversation(body, text.chat_format)
     if isinstance(body, ChatBody):
         conversation = _with_reply_options(conversation, body, text)
-    return _tokenize(conversation, text, TokenBudget(text.tokenizer, max_model_len, may_overflow=True))
+    return _tokenize(conversation, text, TokenBudget(text.tokenizer, max_model_len, may_overflow=True), images).tokens
 
 
 def applied_effort(body: ChatBody, text: ModelText) -> str | None:
@@ -50,11 +63,15 @@ def applied_effort(body: ChatBody, text: ModelText) -> str | None:
     return text.renderer.nearest_effort(body.reasoning_effort) if body.reasoning_effort else None
 
 
-def _tokenize(conversation: Conversation, text: ModelText, budget: TokenBudget) -> list[int]:
+def _tokenize(
+    conversation: Conversation, text: ModelText, budget: TokenBudget, images: ShownImages | None
+) -> ImagePrompt:
+    if images:
+        return images.writer.write(conversation, images.by_mark, budget.check)
     parts = list(text.renderer.render(conversation))
     # The rendered prompt is measured, because tools, arguments and schemas count as well as the messages.
     budget.check("".join(part for part in parts if isinstance(part, str)))
-    return text.renderer.encode(parts)
+    return ImagePrompt(text.renderer.encode(parts), [])
 
 
 def _prepare_completion(body: CompletionBody, text: ModelText, max_model_len: int) -> Prepared:
@@ -91,20 +108,23 @@ def _check_fill_in(body: CompletionBody, text: ModelText) -> None:
         raise ApiError(message, param="suffix")
 
 
-def _prepare_chat(body: ChatBody, text: ModelText, max_model_len: int) -> Prepared:
+def _prepare_chat(body: ChatBody, text: ModelText, max_model_len: int, images: ShownImages | None) -> Prepared:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     tools = _callable_tools(body)
 
     check_message_count(len(body.messages), max_model_len)
     conversation = _with_reply_options(_conversation(body, text.chat_format), body, text)
-    ids = _tokenize(conversation, text, _budget(body, text, max_model_len))
+    ids, placed = _tokenize(conversation, text, _budget(body, text, max_model_len), images)
     prompt = _fit_to_context(ids, body, max_model_len)
+    if placed and len(prompt) < len(ids):
+        message = "truncate_prompt_tokens cannot cut a prompt that has images. Send fewer messages or images."
+        raise ApiError(message, param="truncate_prompt_tokens")
 
     start = _reply_start(body, text, prompt)
     grammar = reply_grammar.chat_grammar(body, text, tools, start)
     schemas = {tool.function.name: tool.function.arguments_schema() for tool in tools}
-    return Prepared([prompt], grammar, functools.partial(ReplyParser, text.chat_format, start, schemas))
+    return Prepared([prompt], grammar, functools.partial(ReplyParser, text.chat_format, start, schemas), placed)
 
 
 def _budget(body: GenerationBody, text: ModelText, max_model_len: int) -> TokenBudget:

@@ -24,7 +24,7 @@ class TowerChoice:
         self.why_not = "This model takes only text."  # What a client is told while the ring has no tower.
         self._settings = settings
         if not settings.images_per_prompt:
-            self.why_not = "The server was started with a --limit-mm-per-prompt of 0 images."
+            self.why_not = "The server was started with --language-model-only, or a --limit-mm-per-prompt of 0 images."
 
     async def add_to(
         self,

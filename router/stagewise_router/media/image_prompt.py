@@ -1,8 +1,8 @@
 """Writes the prompt of a conversation that has images."""
 
-import re
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from stagewise_router.media.model_vision import ModelVision
 from stagewise_router.requests.prompt_images import ImageRun, PromptImage
 from stagewise_router.text.chat.conversation import ChatFormatError, Conversation, PromptPart, Renderer
 
-# The roles whose images are written into the text of their messages, in each attempt at rendering. Templates know
-# best where a user's image goes, but many would print a tool's as JSON, and some take no list of parts at all.
-_INLINED_ROLES = (), ("tool",), ("tool", "user", "system", "developer", "assistant")
+# The roles whose messages go to the template as lists of parts, in each attempt at rendering. A template knows best
+# where a user's image goes, but many would print a tool's as JSON. A last attempt serves those that take only strings.
+_ROLES_WITH_PARTS = ("user", "tool"), ("user",)
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class ImagePrompt(NamedTuple):
 class ImagePromptWriter:
     """Renders a conversation, and spells out each image where the chat template has left its placeholder.
 
-    A message's content may be a list of parts. Each is {"type": "text", "text": ...}, or {"type": "image"} for the
-    next of the images.
+    In the text of its message, an image is a *mark*: a random word, which no client can write. So it stays in its place
+    however the messages are joined or reordered.
     """
 
     def __init__(self, vision: ModelVision, renderer: Renderer, added_tokens: Mapping[str, int]) -> None:
@@ -47,9 +47,9 @@ class ImagePromptWriter:
         self._pad_id = added_tokens[vision.markup.pad]
 
     def write(
-        self, chat: Conversation, images: Sequence[CheckedImage], check_text: Callable[[str], None]
+        self, chat: Conversation, images: Mapping[str, CheckedImage], check_text: Callable[[str], None]
     ) -> ImagePrompt:
-        """Return the prompt. `check_text` sees its text before that is tokenized, and may refuse it."""
+        """Return the prompt, given each mark's image. `check_text` may refuse its text before that is tokenized."""
         parts = self._render(chat, images)
         check_text("".join(part for part in parts if isinstance(part, str)))
 
@@ -74,60 +74,64 @@ class ImagePromptWriter:
         prompt.tokens.extend(self._renderer.encode(pending))
         return prompt
 
-    def _render(self, chat: Conversation, images: Sequence[CheckedImage]) -> list[PromptPart | CheckedImage]:
+    def _render(self, chat: Conversation, images: Mapping[str, CheckedImage]) -> list[PromptPart | CheckedImage]:
         """Return the rendered prompt, with each image in its place."""
-        *first_attempts, last_attempt = _INLINED_ROLES
-        for inlined_roles in first_attempts if self._markup.placeholder else ():
-            try:
-                return self._render_with(chat, images, inlined_roles)
-            except ChatFormatError:
-                continue
-        return self._render_with(chat, images, last_attempt)
+        for roles in _ROLES_WITH_PARTS if self._markup.placeholder else ():
+            with contextlib.suppress(ChatFormatError):
+                return self._render_with(chat, images, roles)
+        return self._render_with(chat, images, roles_with_parts=())
 
     def _render_with(
-        self, chat: Conversation, images: Sequence[CheckedImage], inlined_roles: Sequence[str]
+        self, chat: Conversation, images: Mapping[str, CheckedImage], roles_with_parts: Collection[str]
     ) -> list[PromptPart | CheckedImage]:
-        """Render once. An image in the text of a message is marked by a random name, which no client can write."""
+        """Render once. Messages of these roles go to the template as lists of parts, and the rest keep their marks."""
         markup = self._markup
-        remaining = iter(images)
-        by_name: dict[str, CheckedImage] = {}
-        listed: list[CheckedImage] = []  # Those that the template gets as parts.
+        as_parts: list[str] = []  # The marks of the images for which the template is to write its placeholder.
 
-        def inlined(part: Mapping[str, Any]) -> str:
-            if part["type"] == "text":
-                return str(part["text"])
-            name = secrets.token_hex(16)
-            by_name[name] = next(remaining)
-            return markup.before + name + markup.after
+        def finish_message(message: dict[str, Any]) -> dict[str, Any]:
+            pieces = _split(message["content"], images) if message["role"] in roles_with_parts else []
+            if not any(piece in images for piece in pieces):
+                return message
+            as_parts.extend(piece for piece in pieces if piece in images)
+            parts = [{"type": "image"} if piece in images else {"type": "text", "text": piece} for piece in pieces]
+            return message | {"content": parts}
 
-        messages = []
-        for message in chat.messages:
-            content = message["content"]
-            if isinstance(content, list) and message["role"] in inlined_roles:
-                content = "".join(map(inlined, content))
-            elif isinstance(content, list):
-                listed += [next(remaining) for part in content if part["type"] == "image"]
-            messages.append(message | {"content": content})
-
-        rendered = list(self._renderer.render(replace(chat, messages=messages)))
+        rendered = list(self._renderer.render(replace(chat, finish_message=finish_message)))
+        for text in rendered:
+            if isinstance(text, str) and as_parts and text.count(markup.placeholder) > len(as_parts):
+                raise ChatFormatError("A client's text has the placeholder too, so the images cannot be found by it.")
         # With no image left to the template, its placeholder can only be a client's text, and stays that.
-        marks = [*by_name, markup.placeholder] if listed else list(by_name)
-        pattern = re.compile(f"({'|'.join(map(re.escape, marks))})")
-        parts = list(_split(rendered, pattern))
-        found = [part for part in parts if part in marks]
-        if sorted(found) != sorted([*by_name, *[markup.placeholder] * len(listed)]):
+        marks = {*images, markup.placeholder} if as_parts else set(images)
+        pieces = [piece for part in rendered for piece in (_split(part, marks) if isinstance(part, str) else [part])]
+        expected = [markup.placeholder if mark in as_parts else mark for mark in images]
+        if Counter(piece for piece in pieces if piece in marks) != Counter(expected):
             raise ChatFormatError(
                 "The model's chat template leaves out or repeats a message that has an image. "
                 "Move the image into a user's message."
             )
-        in_order = iter(listed)
-        return [(by_name.get(str(part)) or next(in_order)) if part in marks else part for part in parts]
+
+        parts: list[PromptPart | CheckedImage] = []
+        for piece in pieces:
+            if piece not in marks:
+                parts.append(piece)
+            elif piece == markup.placeholder:
+                parts.append(images[as_parts.pop(0)])
+            else:
+                parts += markup.before, images[str(piece)], markup.after
+        return parts
 
 
-def _split(parts: Sequence[PromptPart], marks: re.Pattern[str]) -> Iterator[PromptPart]:
-    """Cut the texts among a prompt's parts, so that each mark is a part of its own."""
-    for part in parts:
-        if isinstance(part, str):
-            yield from filter(None, marks.split(part))
-        else:
-            yield part
+def _split(text: str, marks: Collection[str]) -> list[str]:
+    """Cut a text so that each of these marks is a piece of its own. No piece is empty."""
+    pieces = [text]
+    for mark in marks:  # A regular expression would hold the GIL for all of a long text, and compile anew each time.
+        if mark in text:
+            pieces = [each for piece in pieces for each in _around(piece, mark)]
+    return [piece for piece in pieces if piece]
+
+
+def _around(text: str, mark: str) -> Iterator[str]:
+    first, *others = text.split(mark)
+    yield first
+    for other in others:
+        yield from (mark, other)

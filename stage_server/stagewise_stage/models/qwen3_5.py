@@ -3,10 +3,10 @@
 Their RoPE has a position for each of time, height and width. For text all three are equal, which makes it plain RoPE.
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from stagewise_kernels.layout import RecurrentShape
@@ -27,12 +27,15 @@ class Qwen35Config(QwenHybridConfig):
     # transformers ignores these two, and vLLM reads them.
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"  # That of the delta layers. Swish is SiLU.
-    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = Field(
-        (11, 11, 10),
-        validation_alias=AliasChoices(
-            AliasPath("rope_scaling", "mrope_section"), AliasPath("rope_parameters", "mrope_section")
-        ),
-    )
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = 11, 11, 10  # The pairs of each axis.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_mrope_section(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        for settings in raw.get("rope_scaling"), raw.get("rope_parameters"):
+            if isinstance(settings, dict) and settings.get("mrope_section"):
+                return raw | {"mrope_section": settings["mrope_section"]}
+        return raw
 
     @property
     def head_name(self) -> str:

@@ -7,8 +7,9 @@ from stagewise_router.api.anthropic.anthropic_body import MessagesBody
 from stagewise_router.api.anthropic.anthropic_chat import as_chat
 from stagewise_router.api.anthropic.message_writer import MessageWriter
 from stagewise_router.api.http_input import openapi_body, receive_body
-from stagewise_router.api.intake import Intake
+from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.parts_reply import PartsReply
+from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
 
 MESSAGES_PATH = "/v1/messages"
@@ -22,7 +23,7 @@ def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
         """Write the assistant's next message in a conversation, as Anthropic's Messages API does."""
 
         async def prepare(data: bytes, request_id: str) -> Reply:
-            return await intake.on_thread(len(data), lambda: _new_reply(intake, data, request_id))
+            return await intake.with_images(len(data), lambda: _parse_for_reply(intake, data, request_id))
 
         return await intake.admit(request, prepare)
 
@@ -30,20 +31,29 @@ def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
     async def count_message_tokens(request: Request) -> Response:
         """Count the tokens of a request's prompt."""
         async with receive_body(request) as data:
-            return await intake.on_thread(len(data), lambda: _count(intake, data))
+            return await intake.with_images(len(data), lambda: _parse_for_count(intake, data))
 
 
-def _new_reply(intake: Intake, data: bytes, request_id: str) -> Reply:
+def _parse_for_reply(intake: Intake, data: bytes, request_id: str) -> ParsedRequest[Reply]:
     body = intake.parse(MessagesBody, data)
-    generation, headers = intake.new_generation(as_chat(body, intake.router.serving().text.renderer), body)
-    writer = MessageWriter(generation.choices[0], body, intake.router.settings.model_name)
-    reply = PartsReply(generation, writer, body.stream, request_id)
-    reply.extra_headers |= headers | {"request-id": request_id}
-    return reply
+    chat = as_chat(body, intake.router.serving().text.renderer)
+
+    def new_reply(images: ShownImages | None) -> Reply:
+        generation, headers = intake.new_generation(chat, body, images)
+        writer = MessageWriter(generation.choices[0], body, intake.router.settings.model_name)
+        reply = PartsReply(generation, writer, body.stream, request_id)
+        reply.extra_headers |= headers | {"request-id": request_id}
+        return reply
+
+    return ParsedRequest(chat, new_reply)
 
 
-def _count(intake: Intake, data: bytes) -> Response:
+def _parse_for_count(intake: Intake, data: bytes) -> ParsedRequest[Response]:
     body = intake.parse(MessagesBody, data)
     headers = intake.ignored.report(body.ignored_fields())
     chat = as_chat(body, intake.router.serving().text.renderer)
-    return JSONResponse({"input_tokens": intake.count_tokens(chat)}, headers=headers)
+
+    def count(images: ShownImages | None) -> Response:
+        return JSONResponse({"input_tokens": intake.count_tokens(chat, images)}, headers=headers)
+
+    return ParsedRequest(chat, count)

@@ -1,6 +1,10 @@
 """The limits on what a client may hold of the router, and for how long. docs/limits.md states them for users."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
+
+# A model that sees takes bodies of this many times the usual size, which holds ten photos from a phone in base64.
+_GROWTH_FOR_IMAGES = 3
 
 
 @dataclass(frozen=True)
@@ -27,3 +31,8 @@ class ClientLimits:
 
     http_connections: int = 4096
     rpc_connections: int = 1024
+
+    def with_room_for_images(self) -> Self:
+        """Return the limits of a server whose model takes images."""
+        body_bytes, budget_bytes = _GROWTH_FOR_IMAGES * self.body_bytes, _GROWTH_FOR_IMAGES * self.budget_bytes
+        return replace(self, body_bytes=body_bytes, budget_bytes=budget_bytes)

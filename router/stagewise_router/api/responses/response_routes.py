@@ -7,8 +7,9 @@ from stagewise_router.api.access import key_of
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json
 from stagewise_router.api.http_input import openapi_body, receive_body
-from stagewise_router.api.intake import Intake
+from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.parts_reply import PartsReply
+from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.responses.input_items import MoreToolsItem
 from stagewise_router.api.responses.response_history import ResponseHistory
@@ -35,7 +36,7 @@ def add_response_routes(routes: APIRouter, intake: Intake) -> None:
         async def prepare(data: bytes, request_id: str) -> Reply:
             body, history = await read(request, data)
             size = len(data) + history.stored_bytes
-            return await intake.on_thread(size, lambda: _new_reply(intake, body, history, request_id))
+            return await intake.with_images(size, lambda: _parse_for_reply(intake, body, history, request_id))
 
         return await intake.admit(request, prepare)
 
@@ -44,7 +45,8 @@ def add_response_routes(routes: APIRouter, intake: Intake) -> None:
         """Count the tokens of a request's prompt."""
         async with receive_body(request) as data:
             body, history = await read(request, data)
-            return await intake.on_thread(len(data) + history.stored_bytes, lambda: _count(intake, body, history))
+            size = len(data) + history.stored_bytes
+            return await intake.with_images(size, lambda: _parse_for_count(intake, body, history))
 
     @routes.get("/v1/responses/{response_id}")
     async def get_response(request: Request, response_id: str) -> Response:
@@ -68,17 +70,28 @@ def _translate(body: ResponsesBody, history: ResponseHistory) -> tuple[ChatBody,
     return body.as_chat(items, tools), tools
 
 
-def _new_reply(intake: Intake, body: ResponsesBody, history: ResponseHistory, request_id: str) -> Reply:
+def _parse_for_reply(
+    intake: Intake, body: ResponsesBody, history: ResponseHistory, request_id: str
+) -> ParsedRequest[Reply]:
     chat, tools = _translate(body, history)
-    generation, headers = intake.new_generation(chat, body)
-    echo = {"model": intake.router.settings.model_name} | body.echo(generation.text.defaults)
-    writer = ResponseWriter(generation.choices[0], echo, tools, body.wants_sealed_reasoning, history.add_response)
-    reply = PartsReply(generation, writer, body.stream, request_id)
-    reply.extra_headers |= headers
-    return reply
+
+    def new_reply(images: ShownImages | None) -> Reply:
+        generation, headers = intake.new_generation(chat, body, images)
+        echo = {"model": intake.router.settings.model_name} | body.echo(generation.text.defaults)
+        writer = ResponseWriter(generation.choices[0], echo, tools, body.wants_sealed_reasoning, history.add_response)
+        reply = PartsReply(generation, writer, body.stream, request_id)
+        reply.extra_headers |= headers
+        return reply
+
+    return ParsedRequest(chat, new_reply)
 
 
-def _count(intake: Intake, body: ResponsesBody, history: ResponseHistory) -> Response:
+def _parse_for_count(intake: Intake, body: ResponsesBody, history: ResponseHistory) -> ParsedRequest[Response]:
     headers = intake.ignored.report(body.ignored_fields())
     chat, _ = _translate(body, history)
-    return JSONResponse({"object": "response.input_tokens", "input_tokens": intake.count_tokens(chat)}, headers=headers)
+
+    def count(images: ShownImages | None) -> Response:
+        reply = {"object": "response.input_tokens", "input_tokens": intake.count_tokens(chat, images)}
+        return JSONResponse(reply, headers=headers)
+
+    return ParsedRequest(chat, count)

@@ -1,7 +1,7 @@
 """A conversation, and the interface that renders one as a prompt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class Conversation:
     continue_final_message: bool = False  # Whether the last message is left open instead.
     response_format: str = "text"
     schema: Any = None  # The JSON schema, if `response_format` is "json_schema".
+    # Makes a last change to each message, once all have been fitted to the template. Until then, contents are strings.
+    finish_message: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class SpecialToken:
     """A special token in a prompt, as opposed to a user's text that reads the same."""
 
     name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 PromptPart = str | SpecialToken

@@ -57,6 +57,8 @@ class _ProbedTemplate:
         self.variables = variables_of(source)
         self._named_tokens = named_tokens
         render = functools.partial(self.render, add_generation_prompt=True)
+        self._needs_parts = False  # The probe must see the template as it is.
+        self._needs_parts = template_traits.needs_lists_of_parts(render)
         self.tools_variable = template_traits.find_tools_variable(render)
         self.effort_levels = template_traits.find_effort_levels(render, self.tools_variable, source)
         # The format to whose syntax messages are fitted. With None, they go to the template as they are.
@@ -69,6 +71,8 @@ class _ProbedTemplate:
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any], **options: bool) -> str:
         """Run the template. `options` are those of transformers that say how the prompt ends."""
         arguments: dict[str, Any] = {**self._named_tokens, **variables, **options}
+        if self._needs_parts:
+            messages = list(map(template_traits.with_list_of_parts, messages))
         rendered: Any = render_jinja_template([messages], chat_template=self.source, **arguments)
         (prompt,), _ = rendered
         return str(prompt)
@@ -115,6 +119,8 @@ class TemplateRenderer(Renderer):
         messages, tools = self.template_input(chat, placeholders)
         if template.traits_with_tools.arguments_as_text:
             messages = [with_arguments_as_text(each) for each in messages]
+        if chat.finish_message:
+            messages = list(map(chat.finish_message, messages))
         listed_tools = [_with_default_fields(tool, template.source) for tool in tools]
         variables = {template.tools_variable or "tools": listed_tools} if listed_tools else {}
         try:

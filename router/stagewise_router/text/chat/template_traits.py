@@ -52,6 +52,21 @@ def find_tools_variable(render: Render) -> str | None:
     return None
 
 
+def with_list_of_parts(message: _Json) -> _Json:
+    """Return a message whose content is a list of parts, as the templates of models that see take it."""
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def needs_lists_of_parts(render: Render) -> bool:
+    """Say whether a template shows a message only if its content is a list of parts, as Idefics3's does."""
+
+    def render_parts(messages: list[_Json], variables: Mapping[str, Any]) -> str:
+        return render(list(map(with_list_of_parts, messages)), variables)
+
+    return not shows_conversations(render) and shows_conversations(render_parts)
+
+
 def shows_conversations(render: Render) -> bool:
     """Say whether a template shows a plain conversation. If it does not, other probes would tell nothing."""
     messages = _user(1), _answer(1), _user(2)
