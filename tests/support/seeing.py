@@ -191,7 +191,8 @@ class SeeingReference(Reference):
         first = self.model(torch.tensor([prompt]), **inputs, use_cache=True)
         logits = [first.logits[0]]
         if rest := tokens[len(prompt) :]:
-            logits.append(self.model(torch.tensor([rest]), cache=first.past_key_values).logits[0])
+            embedded = self.model.get_input_embeddings()(torch.tensor([rest]))
+            logits.append(self.model(inputs_embeds=embedded, cache=first.past_key_values).logits[0])
         return torch.cat(logits).log_softmax(-1)
 
     def errors(self, messages, completion):
