@@ -27,7 +27,10 @@ COMMAND = sys.executable, "-P", fixed_costs.__file__  # Under these costs, draft
 MESSAGES = [user(noise(90, 60), QUESTION, noise(30, 70), QUESTION)]
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=pytest.mark.slow) if each in ("idefics3", "qwen3_5_moe") else each for each in SEEING],
+)
 def test_three_stages_cold_warm_concurrent_and_preempted(tmp_path, family, stages):
     folder = seeing.build(tmp_path, family)
     check_cold_warm_concurrent_and_preempted(folder, SeeingReference(folder), stages[:3])
@@ -57,6 +60,7 @@ def test_a_drafter_changes_no_token_after_an_image(tmp_path, stages, drafter):
         assert counts["accepted"] > 0
 
 
+@pytest.mark.slow
 def test_a_stream_survives_a_killed_first_stage_with_the_same_text(tmp_path, stages):
     folder = seeing.build(tmp_path, "qwen3_5")
     sampled = dict(temperature=0.9, seed=1)

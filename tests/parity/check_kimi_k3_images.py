@@ -61,7 +61,7 @@ class K3Reference(MlxReference):
         super().__init__(folder)
         self._tower = tower
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-        self._pad = tokenizer.convert_tokens_to_ids("<|media_pad|>")
+        self.image_token = tokenizer.convert_tokens_to_ids("<|media_pad|>")
         self._processor = KimiK3Processor(KimiK3ImageProcessor(**PROCESSOR), tokenizer)
         (self._table,) = (each for each in self.model.modules() if isinstance(each, nn.Embedding))
         self._words = self._table.weight
@@ -81,7 +81,7 @@ class K3Reference(MlxReference):
         if pictures:
             embeddings = self._tower(self._processor.image_processor(pictures))
             self._table.weight = mx.concatenate([self._words, embeddings])
-            prompt[prompt == self._pad] = len(self._words) + np.arange(len(embeddings))
+            prompt[prompt == self.image_token] = len(self._words) + np.arange(len(embeddings))
         return super().errors(prompt.tolist(), completion)
 
 

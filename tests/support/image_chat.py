@@ -75,7 +75,8 @@ def check_cold_warm_concurrent_and_preempted(folder, reference, stages, *flags):
             completion = chat(server, each, 4)
             reference.check(each, completion)
             hits.append(cached_tokens(completion))
-        assert hits[0] >= 64 and hits[1] == 0 and hits[2] <= 32
+        image_start = reference.prompt(messages).index(reference.image_token)
+        assert hits[0] >= 64 and hits[1] == 0 and hits[2] <= image_start < hits[0]
         assert encoded_images(server) == 2
 
         conversations = [[user(noise(60 + 3 * i, 50), QUESTION, noise(30, 20 + i))] for i in range(5)]

@@ -168,6 +168,7 @@ class SeeingReference(Reference):
         self.processor = _processor(folder, json.loads((folder / "config.json").read_text()), overrides)
         as_json = folder / "chat_template.json"
         self.template = json.loads(as_json.read_text())["chat_template"] if as_json.exists() else None
+        self.image_token = self.model.config.image_token_id
         self._image_inputs = {}
 
     def inputs(self, messages):
