@@ -157,7 +157,12 @@ REPLIES = {
         f"Here is my thought process:\nHm\nHere's my response:\n<tool_call>[{OBJECT}]",
         ("Hm", "", CALL),
     ),
-    "reasoning closed twice": (tagged("hermes"), "undecided", f"<think>Hm</think>\n</think>\n{HERMES}", ("Hm", "", CALL)),
+    "reasoning closed twice": (
+        tagged("hermes"),
+        "undecided",
+        f"<think>Hm</think>\n</think>\n{HERMES}",
+        ("Hm", "", CALL),
+    ),
     "unclosed reasoning": (tagged("hermes"), "undecided", f"<think>Hm\n{HERMES}\n{HERMES}\n", ("Hm", "", CALL * 2)),
     "a call that is only thought of": (
         tagged("hermes"),

@@ -93,7 +93,7 @@ class ContentWithImages(str):
     def of_parts(cls, parts: list[Any]) -> Self:
         """Join a list of parts. A line break parts two texts, and nothing parts a text from an image."""
         pieces = []
-        urls = {}
+        urls: dict[str, str] = {}
         for are_images, run in itertools.groupby(parts, _is_image):
             if are_images:
                 marked = {secrets.token_hex(16): _url_of_part(part) for part in run}

@@ -57,7 +57,7 @@ class MessageFitter:
         messages = [self._fit_calls(each) if each.get("tool_calls") else each for each in messages]
         if traits.shows_results:
             return messages
-        fitted = []
+        fitted: list[_Json] = []
         for is_result, run in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
             neighbours = list(run)
             fitted += [{"role": "user", "content": describe_results(neighbours)}] if is_result else neighbours

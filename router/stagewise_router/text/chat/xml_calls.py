@@ -49,7 +49,7 @@ class XmlTags:
 
     def write_arguments(self, arguments: dict[str, Any]) -> str:
         """Return a call's arguments as the model writes them."""
-        parts = []
+        parts: list[str] = []
         for key, value in arguments.items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             parts += self.before_value(key, isinstance(value, str)), text, self.after_value
