@@ -170,6 +170,12 @@ REPLIES = {
         f'Use <tool_call> as in {HERMES} or <tool_call>{{"name": "we</think>Sure.{HERMES}',
         (f'Use <tool_call> as in {HERMES} or <tool_call>{{"name": "we', "Sure.", CALL),
     ),
+    "a call that is only begun in thought": (
+        tagged("qwen3_coder"),
+        "reasoning",
+        f"Use <function=weather><parameter=town></think><tool_call>\n{QWEN}\n</tool_call>",
+        ("Use <function=weather><parameter=town>", "", CALL),
+    ),
 }
 # Departures from a family's syntax that its models make. Each is one call.
 VARIANTS = [
@@ -243,6 +249,8 @@ def test_text_that_only_resembles_a_call(name, reply):
         ({"type": "string"}, '"a"', '"a"'),
         ({"type": "string"}, "a</parameter>\nb", "a</parameter>\nb"),
         ({"type": "string"}, "a</parameter> b\n", "a</parameter> b\n"),
+        ({"type": "string"}, "<function>\n</function>\n<b/>", "<function>\n</function>\n<b/>"),
+        ({"type": "string"}, "<parameter>a</parameter>\n</function>", "<parameter>a</parameter>\n</function>"),
         ({"type": "string", "format": "date"}, "2026-01-31", "2026-01-31"),
         ({"type": "string", "format": "date"}, '"2026-01-31"', "2026-01-31"),
         ({"$ref": "#/$defs/Code"}, "12", "12"),
@@ -271,7 +279,11 @@ def test_a_broken_call_is_text(reply):
     assert parse(TaggedFormat(tool_parsers.HERMES, has_reasoning=False), "answer", reply) == ("", reply, [])
 
 
-@pytest.mark.parametrize("name", sorted(REPLIES.keys() - {"unclosed reasoning", "a call that is only thought of"}))
+# Calls in reasoning are held back, until it is known whether they count.
+HELD_BACK = {"unclosed reasoning", "a call that is only thought of", "a call that is only begun in thought"}
+
+
+@pytest.mark.parametrize("name", sorted(REPLIES.keys() - HELD_BACK))
 def test_arguments_arrive_before_the_call_ends(name):
     chat_format, start, reply, _ = REPLIES[name]
     events = ReplyParser(chat_format, start, TOOLS).push(reply[: reply.index("rich")])

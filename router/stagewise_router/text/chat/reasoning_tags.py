@@ -63,10 +63,10 @@ def _parse_calls_in_reasoning(tags: ReasoningTags, tool_parser: ToolParser, stat
     except MalformedCall:
         ends_reply = False
     text = cursor.stop_recording()
-    if ends_reply and trial.events:
+    # An unfinished call may have run past the end of the reasoning, and even into a real call.
+    end = min((text.index(tag) for tag in tags.ends if tag in text), default=len(text))
+    if ends_reply and end == len(text):
         state.events += trial.events
         return
-    # An unfinished call may have run past the end of the reasoning.
-    end = min((text.index(tag) for tag in tags.ends if tag in text), default=len(text))
     state.add_reasoning(text[:end])
     cursor.give_back(text[end:])

@@ -218,16 +218,28 @@ def _stream_value(tags: XmlTags, cursor: Cursor, sink: Sink) -> Parsing[None]:
     """Pass a value's text to `sink`, and take its closing tag.
 
     Nothing in a value is escaped. So a closing tag counts only if another argument or the end of the call follows it.
+    A value may well be XML. So if its closing tag is missing or misplaced, no text may follow that end of the call.
     """
-    ends = tags.padding + tags.value_end, tags.value_end, *tags.other_value_ends
-    while marker := (yield from cursor.stream_until(*ends, sink=sink)):
-        if marker in tags.other_value_ends:
+    usual_end = tags.padding + tags.value_end
+    while marker := (yield from cursor.stream_until(usual_end, tags.value_end, *tags.other_value_ends, sink=sink)):
+        closing_tag = "" if marker in tags.other_value_ends else cursor.take(len(marker))
+        taken = closing_tag + (yield from cursor.read_spaces())
+        if (yield from cursor.sees(tags.key_start)):
             return
-        taken = cursor.take(len(marker)) + (yield from cursor.read_spaces())
-        if (yield from cursor.sees(tags.key_start)) or (yield from cursor.sees(tags.call_end)):
+        sees_call_end = yield from cursor.sees(tags.call_end)
+        if sees_call_end and (marker == usual_end or not (yield from _text_follows_call(tags, cursor))):
             return
-        if tags.padding and taken.endswith(tags.padding):  # It may belong to the tag that does close the value.
+        if closing_tag and tags.padding and taken.endswith(tags.padding):  # It may belong to the real closing tag.
             taken = taken.removesuffix(tags.padding)
             cursor.give_back(tags.padding)
         sink(taken)
     raise MalformedCall
+
+
+def _text_follows_call(tags: XmlTags, cursor: Cursor) -> Parsing[bool]:
+    """Look past the call's closing tag, which comes next, and say whether anything but a block's tags is there."""
+    taken = cursor.take(len(tags.call_end)) + (yield from cursor.read_spaces())
+    sees_tag = yield from cursor.sees_any(tags.block_end, tags.block_start, tags.call_start)
+    sees_more = yield from cursor.peek()
+    cursor.give_back(taken)
+    return bool(sees_more) and not sees_tag
