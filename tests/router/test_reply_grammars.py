@@ -256,7 +256,8 @@ def test_records_inside_records_do_not_multiply(qwen):
     ids=["gbnf", "lark"],
 )
 def test_a_clients_grammar_applies_after_the_reasoning(qwen, grammar):
-    for fields in {"guided_grammar": grammar}, {"structured_outputs": {"grammar": grammar}}:
+    as_windows_saves_it = "\ufeff" + grammar.replace("\n", "\r\n")
+    for fields in {"guided_grammar": grammar}, {"structured_outputs": {"grammar": as_windows_saves_it}}:
         prepared = prepare(qwen, HELLO, **fields)
         assert accepts(qwen, prepared, "Any text.</think>\n\n1+(22+3)")
         assert not accepts(qwen, prepared, "</think>1+(2")

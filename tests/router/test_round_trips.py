@@ -6,15 +6,17 @@ import random
 
 import pytest
 
+from stagewise_router.text.chat import reasoning_tags, tool_parsers
 from stagewise_router.text.chat.conversation import Conversation, SpecialToken
 from stagewise_router.text.chat.harmony import HarmonyFormat
 from stagewise_router.text.chat.kimi import KimiFormat
 from stagewise_router.text.chat.reply_parser import ReplyParser
+from stagewise_router.text.chat.tagged import TaggedFormat
 from support import chat_templates
 from support.chat_templates import FAMILIES, prompt, read
 
 STRINGS = ["", " a ", "\nline\n\n", 'Zü"rich} 狐', "C:\\new", "42", "true", "null", "[1]", "a < b", "</parameter> x"]
-STRINGS += ["</arg_value>.", "</tool_call>", "{'a': None}", "'", "\t", "&amp;", "```json"]
+STRINGS += ["</arg_value>.", "</tool_call>", "{'a': None}", "'", "\t", "&amp;", "```json", "<a>\n</function>\n<b>"]
 VALUES = {
     "text": ({"type": "string"}, STRINGS),
     "count": ({"type": "integer"}, [0, -7, 10**20]),
@@ -28,7 +30,7 @@ SCHEMA = {"type": "object", "properties": {key: schema for key, (schema, _) in V
 SCHEMAS = dict.fromkeys(["weather", "files.read-2", "mcp__a:b"], SCHEMA)
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in SCHEMAS]
 # These templates leave out a reply's reasoning, as the published ones do.
-DROP_REASONING = "deepseek_v3", "deepseek_v31", "granite", "smollm3"
+DROP_REASONING = "deepseek_v3", "deepseek_v31", "granite", "granite 3.2", "smollm3"
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -46,7 +48,13 @@ def random_call(rng):
     return rng.choice(list(SCHEMAS)), {key: rng.choice(VALUES[key][1]) for key in keys}
 
 
-def written(text, reasoning, content, calls):
+def in_python(calls):
+    """Return calls in Python's syntax, which Llama 4 writes as well as JSON."""
+    sources = [name + f"({', '.join(f'{key}={value!r}' for key, value in each.items())})" for name, each in calls]
+    return f"<|python_start|>[{', '.join(sources)}]<|python_end|>"
+
+
+def written(text, reasoning, content, calls, rng):
     """Return a reply as the model writes it, and where it starts."""
     chat_format = text.chat_format
     functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
@@ -56,12 +64,17 @@ def written(text, reasoning, content, calls):
         whole = "".join(part.name if isinstance(part, SpecialToken) else part for part in text.renderer.render(chat))
         return whole.split("<|open|>think<|sep|>")[1].split("<|end_of_msg|>")[0], "reasoning"
     if isinstance(chat_format, HarmonyFormat):
-        bodies = [f"analysis<|message|>{reasoning}", f"commentary<|message|>{content}"]
+        bodies = [f"analysis<|message|>{reasoning}", f"{'commentary' if calls else 'final'}<|message|>{content}"]
         bodies += [f"commentary to=functions.{name}<|message|>{json.dumps(arguments)}" for name, arguments in calls]
         return "<|end|><|start|>assistant".join(f"<|channel|>{body}" for body in bodies), "undecided"
+    answer = chat_format.tool_parser.write(content, functions) if calls else content
+    if calls and chat_format.tool_parser is tool_parsers.PYTHONIC and rng.choice([True, False]):
+        answer = content + in_python(calls)
+    if not reasoning:
+        return answer, "undecided"
     tags = chat_format.reasoning_tags
-    thought = f"{tags.starts[0]}\n{reasoning}\n{tags.ends[0]}\n\n" if reasoning else ""
-    return thought + chat_format.tool_parser.write(content, functions), "undecided"
+    rest = f"\n{reasoning}\n{rng.choice(tags.ends)}\n\n{answer}"
+    return rng.choice([(rest, "reasoning"), (rng.choice(tags.starts) + rest, "undecided")])
 
 
 def cut(reply, rng):
@@ -72,26 +85,25 @@ def cut(reply, rng):
 def calls_in_prompt(text, rendered, first_word):
     """Return the calls that a prompt shows after a word, as the model's own parser reads them."""
     rest = rendered[rendered.index(first_word) :]
-    rest = (
-        rest.replace('\n{"name"', '\n<|python_tag|>{"name"') if "<|python_tag|>" in text.chat_format.markers else rest
-    )
-    if "<|python_start|>" in text.chat_format.markers:
-        rest = rest.replace('\n{"name"', '\n<|python_start|>{"name"')
+    # Llama's calls need no marker at the start of a reply, but the parser is given many messages as one.
+    for marker in {"<|python_tag|>", "<|python_start|>"} & set(text.chat_format.markers):
+        rest = rest.replace('\n{"name"', f'\n{marker}{{"name"')
     return read(ReplyParser(text.chat_format, "answer", SCHEMAS), [rest])[2]
 
 
 def check_round_trip(text, seed, shows_reasoning=True):
-    """Run three rounds of calls, each of which is parsed from a reply and sent back with its results."""
+    """Run three rounds of calls and then an answer. Each is parsed from a reply, and sent back with any results."""
     rng = random.Random(seed)
     has_reasoning = getattr(text.chat_format, "reasoning_tags", True)
     messages = [{"role": "system", "content": "Rule one."}, {"role": "user", "content": "Question."}]
     all_calls = []
     expected_words = ["Rule one.", "Question."]
-    for turn in range(3):
+    for turn in range(4):
+        is_answer = turn == 3
         reasoning = rng.choice(["", f"Thought <{turn}>."]) if has_reasoning else ""
-        content = rng.choice(["", f"Text {turn} 狐."])
-        calls = [random_call(rng) for _ in range(rng.randint(1, 3))]
-        reply, start = written(text, reasoning, content, calls)
+        content = f"Text {turn} 狐." if is_answer or rng.choice([True, False]) else ""
+        calls = [] if is_answer else [random_call(rng) for _ in range(rng.randint(1, 3))]
+        reply, start = written(text, reasoning, content, calls, rng)
         for pieces in [reply], list(reply), cut(reply, rng):
             assert read(ReplyParser(text.chat_format, start, SCHEMAS), pieces) == (reasoning, content, calls), reply
 
@@ -104,7 +116,7 @@ def check_round_trip(text, seed, shows_reasoning=True):
 
         rendered = prompt(text, messages, tools=TOOLS, reasoning_effort="high")
         all_calls += calls
-        expected_words += [content, *results, reasoning if shows_reasoning else ""]
+        expected_words += [content, *results, reasoning if shows_reasoning and calls else ""]
         assert [word for word in expected_words if word and rendered.count(word) != 1] == [], rendered
         assert calls_in_prompt(text, rendered, "Question.") == all_calls, rendered
         assert all(name in rendered[: rendered.index("Question.")] for name in SCHEMAS), rendered
@@ -141,6 +153,16 @@ def check_growing_prompt(text):
         assert len(lost) < 60, lost
         assert " says " not in lost
         previous = rendered
+
+
+def test_the_families_have_every_parser_between_them(tmp_path_factory):
+    formats = [chat_templates.load(tmp_path_factory.mktemp("vocabulary"), each).chat_format for each in FAMILIES]
+    assert {type(each) for each in formats} == {TaggedFormat, HarmonyFormat, KimiFormat}
+    tagged = [each for each in formats if isinstance(each, TaggedFormat)]
+    tested = {each.tool_parser for each in tagged} | {each.reasoning_tags for each in tagged}
+    defined = [*vars(tool_parsers).values(), *tool_parsers.BY_NAME.values(), *vars(reasoning_tags).values()]
+    kinds = tool_parsers.ToolParser, reasoning_tags.ReasoningTags
+    assert {each for each in defined if isinstance(each, kinds)} == tested - {None}
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -48,11 +48,12 @@ def test_a_familys_tool_parser_is_detected(tmp_path, family):
         (TEMPLATES["smollm2"], tool_parsers.HERMES_LIST, None),
         (TEMPLATES["smollm3"], tool_parsers.HERMES, reasoning_tags.THINK_TAGS),
         (TEMPLATES["granite"], tool_parsers.GRANITE, reasoning_tags.GRANITE_33_TAGS),
-        ("<|tool_call|> Here is my response:", tool_parsers.GRANITE, reasoning_tags.GRANITE_32_PHRASES),
+        ("<|start_header_id|> tools <function=", tool_parsers.HERMES_LIST, None),
+        (TEMPLATES["granite 3.2"], tool_parsers.GRANITE, reasoning_tags.GRANITE_32_PHRASES),
         (deepseek("<!DSML!function_calls>"), tool_parsers.BY_NAME["deepseek_v32"], None),
         (deepseek("<!DSML!tool_calls></think>"), tool_parsers.BY_NAME["deepseek_v4"], reasoning_tags.THINK_TAGS),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_variant_is_detected(tmp_path, template, parser, tags):
     chat_format = chat_templates.load(tmp_path, template=template).chat_format
@@ -91,6 +92,23 @@ def test_kimi_k2_sees_ids_as_it_writes_them(render):
     assert re.findall(r"functions\.tide:(\d)", rendered) == list("011022")
 
 
+@pytest.mark.parametrize(
+    ("family", "pattern"),
+    [("kimi_k2", r"Result of functions\.(\w+):\d: (R\d)"), ("smollm2", r"(\w+) returned:\n(R\d)")],
+)
+def test_calls_with_the_same_id_are_answered_in_their_order(render, family, pattern):
+    calls = [{"id": "", "function": {"name": name}} for name in ("tide", "wind")]
+    rendered = render(family, ASK, calling(tool_calls=calls), said("tool", "R0"), said("tool", "R1"))
+    assert re.findall(pattern, rendered) == [("tide", "R0"), ("wind", "R1")]
+
+
+def test_an_id_of_nine_characters_is_kept_only_if_they_are_letters_and_digits(render):
+    calls = [{"id": each, "function": {"name": "tide"}} for each in ("abcdefgh1", "call_1234")]
+    kept, replaced = re.findall(r'"id": "(.*?)"', render("mistral list", ASK, calling(tool_calls=calls)))
+    assert kept == "abcdefgh1"
+    assert re.fullmatch("[a-z0-9]{9}", replaced)
+
+
 def test_results_follow_the_order_of_their_calls_if_the_template_shows_no_ids(render):
     assert re.findall(r"R\d", render("hermes", ASK, calling(2), result(1), result(0))) == ["R0", "R1"]
 
@@ -98,6 +116,39 @@ def test_results_follow_the_order_of_their_calls_if_the_template_shows_no_ids(re
 def test_a_result_is_given_its_tools_name_if_the_template_needs_it(tmp_path):
     template = TEMPLATES["hermes"].replace("<tool_response>", "{{ 'From ' + m.name }}")
     assert "From tideR0" in prompt(chat_templates.load(tmp_path, template=template), [ASK, calling(), result()])
+
+
+def test_a_result_is_given_its_tools_name_if_the_template_shows_no_calls(tmp_path):
+    template = TEMPLATES["granite"].replace("<tool_response>", "From {{ m.name or 'unknown' }}")
+    assert "From tideR0" in prompt(chat_templates.load(tmp_path, template=template), [ASK, calling(), result()])
+
+
+def test_a_template_that_fails_on_any_tool_is_not_given_them(tmp_path):
+    template = "{% if tools %}{{ raise_exception('No tools.') }}{% endif %}" + TEMPLATES["smollm2"]
+    assert "Tells the tide." in prompt(chat_templates.load(tmp_path, template=template), [ASK], tools=TOOLS)
+
+
+def test_a_template_that_fails_on_the_type_null_gets_a_union_in_its_place(tmp_path):
+    """Hermes's templates name the type of each argument, and of a record's values. On null they never stop."""
+    head = (
+        "{% macro name(p) %}{% if p.type == 'null' or 'null' in (p.type or []) %}{{ name(p) }}"
+        "{% elif p.additionalProperties %}{{ name(p.additionalProperties) }}{% endif %}{% endmacro %}"
+        "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}{{ name(p) }}"
+        "{% endfor %}{% endfor %}"
+    )
+
+    def tools(optional, nothing):
+        properties = {"a": optional | {"title": "A"}, "b": {"additionalProperties": nothing}, "c": {"type": "string"}}
+        return [{"type": "function", "function": {"name": "tide", "parameters": {"properties": properties}}}]
+
+    def listed(template):
+        rendered = prompt(chat_templates.load(tmp_path, template=template), [ASK], tools=given)
+        return json.loads(re.search("<tools>(.*)</tools>", rendered)[1])
+
+    null = {"type": "null"}
+    given = tools({"type": ["string", "null"]}, null)
+    assert listed(head + TEMPLATES["hermes"]) == tools({"anyOf": [{"type": "string"}, null]}, {"anyOf": [null]})
+    assert listed(TEMPLATES["hermes"]) == given
 
 
 def test_a_template_that_prints_its_tools_as_python_does_still_gets_arguments_as_a_dict(tmp_path):

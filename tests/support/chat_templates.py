@@ -182,6 +182,7 @@ TEMPLATES = {
     ),
     # It lists the tools, but shows no calls.
     "granite": _chatml("{{ m.content }}", _RESULT, head="{# <|tool_call|> <think></think> <response></response> #}"),
+    "granite 3.2": _chatml("{{ m.content }}", _RESULT, head="{# <|tool_call|> Here is my response: #}"),
     # It takes the tools under another name, shows neither calls nor later system messages, and gives results as a user.
     "smollm3": _chatml(
         "{{ m.content }}",

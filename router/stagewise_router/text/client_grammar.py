@@ -23,6 +23,7 @@ def as_lark(grammar: str) -> str:
     """Return a client's grammar in Lark."""
     if len(grammar) > _MAX_CHARACTERS:
         raise GrammarError(f"The grammar is over {_MAX_CHARACTERS} characters. Shorten it.")
+    grammar = grammar.removeprefix("\ufeff")  # A client may have read it from a file with a byte order mark.
     rule_count = len(_GBNF_RULE.findall(grammar))
     if not rule_count:
         return grammar

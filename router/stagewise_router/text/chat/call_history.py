@@ -1,12 +1,41 @@
 """Rearranges the past tool calls of a conversation, and their results."""
 
 import json
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _Json = dict[str, Any]
 INSTRUCTION_ROLES = "system", "developer"
+
+
+class CallFinder:
+    """Finds the call that a result answers, while a conversation is read from its start.
+
+    Some clients give no ids, or the same one to several calls of a message. Those calls are answered in their order.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[str, deque[_Json]] = {}  # By id. The last of each stays, for any further results.
+
+    def add(self, ids: Iterable[str], calls: Iterable[_Json]) -> None:
+        """Note the calls of one message, under the ids that their results will give."""
+        by_id: dict[str, deque[_Json]] = defaultdict(deque)
+        for call_id, call in zip(ids, calls, strict=True):
+            by_id[call_id].append(call)
+        self._calls |= by_id
+
+    def answered_by(self, result: _Json) -> _Json | None:
+        """Return the call that the next result answers, or None if no call has its id."""
+        calls = self._calls.get(answered_id(result))
+        if not calls:
+            return None
+        return calls.popleft() if len(calls) > 1 else calls[0]
+
+
+def answered_id(result: _Json) -> str:
+    """Return the id of the call that a result answers. It is empty if the client gave none."""
+    return str(result.get("tool_call_id", ""))
 
 
 def with_arguments(message: _Json, change: Callable[[Any], Any]) -> _Json:
@@ -27,12 +56,14 @@ def with_arguments_as_text(message: _Json) -> _Json:
 
 def with_result_names(messages: list[_Json]) -> list[_Json]:
     """Give each result that lacks a `name` that of the tool whose call it answers."""
-    names: dict[str, str] = {}
+    finder = CallFinder()
     named = []
     for message in messages:
-        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        calls = message.get("tool_calls", ())
+        finder.add((call["id"] for call in calls), calls)
         if message["role"] == "tool":
-            message = {"name": names.get(_answered_id(message), "")} | message
+            call = finder.answered_by(message)
+            message = {"name": call["function"]["name"] if call else ""} | message
         named.append(message)
     return named
 
@@ -42,8 +73,8 @@ def with_results_in_order(messages: list[_Json]) -> list[_Json]:
     ordered = []
     for message, results, instructions in _rounds(messages):
         places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
-        if all(_answered_id(result) in places for result in results):
-            results = sorted(results, key=lambda result: places[_answered_id(result)])
+        if all(answered_id(result) in places for result in results):
+            results = sorted(results, key=lambda result: places[answered_id(result)])
         ordered += [message, *results, *instructions]
     return ordered
 
@@ -76,16 +107,12 @@ def _pair_calls_with_results(message: _Json, results: list[_Json]) -> list[_Json
     paired = []
     for result in results:
         if unanswered:  # A result answers the call whose id it gives, or else the first one that is left.
-            place = places.pop(_answered_id(result), -1)
+            place = places.pop(answered_id(result), -1)
             paired.append(_call_message(unanswered.pop(place if place in unanswered else next(iter(unanswered)))))
         paired.append(result)
     paired += [_call_message(call) for call in unanswered.values()]
     paired[0] = message | {"tool_calls": paired[0]["tool_calls"]}
     return paired
-
-
-def _answered_id(result: _Json) -> str:
-    return str(result.get("tool_call_id", ""))
 
 
 def _call_message(call: _Json) -> _Json:

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from stagewise_router.text.chat.call_history import CallFinder, answered_id
+
 _Json = dict[str, Any]
 _SHORT_LENGTH = 9
 
@@ -24,22 +26,22 @@ def numbered(messages: list[_Json]) -> list[_Json]:
 
 
 def _short_id(call_id: str) -> str:
-    if len(call_id) == _SHORT_LENGTH:
+    if len(call_id) == _SHORT_LENGTH and call_id.isascii() and call_id.isalnum():
         return call_id
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_SHORT_LENGTH]
 
 
 def _replaced(messages: list[_Json], id_of: Callable[[_Json], str], id_of_stray: Callable[[str], str]) -> list[_Json]:
     """Give each call the id `id_of(call)`, and its result the same. `id_of_stray` is for a result without a call."""
-    new_ids: dict[str, str] = {}
+    finder = CallFinder()
     changed = []
     for message in messages:
         if message.get("tool_calls"):
             calls = [call | {"id": id_of(call)} for call in message["tool_calls"]]
-            new_ids |= {old["id"]: new["id"] for old, new in zip(message["tool_calls"], calls, strict=True)}
+            finder.add((old["id"] for old in message["tool_calls"]), calls)
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            old_id = str(message.get("tool_call_id", ""))
-            message = message | {"tool_call_id": new_ids.get(old_id) or id_of_stray(old_id)}
+            answered = finder.answered_by(message)
+            message = message | {"tool_call_id": answered["id"] if answered else id_of_stray(answered_id(message))}
         changed.append(message)
     return changed

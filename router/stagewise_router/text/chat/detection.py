@@ -27,6 +27,8 @@ _TOOL_PARSER_OF_MARKER = {
     xml_calls.MINIMAX_TAGS.block_start: "minimax_m2",
     json_calls.GRANITE_CALLS: "granite",
 }
+# Functionary's models keep the headers of Llama 3, but begin a call with one of these, which no parser reads.
+_FUNCTIONARY_MARKERS = "<function=", ">>>"
 
 
 def choose_renderer(settings: RouterSettings, tokenizer: Tokenizer) -> Renderer:
@@ -104,7 +106,8 @@ def _detect_tool_parser(template: str) -> str:
         return "qwen3_coder" if xml_calls.QWEN_TAGS.call_start in template else "hermes"
     if "tools" in template and "<|header_start|>" in template:
         return "llama4_pythonic"
-    if "tools" in template and "<|start_header_id|>" in template:
+    is_functionary = any(marker in template for marker in _FUNCTIONARY_MARKERS)
+    if "tools" in template and "<|start_header_id|>" in template and not is_functionary:
         return "llama3_json"
     return "none"
 

@@ -12,7 +12,7 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from stagewise_proto.errors import StagewiseError
-from stagewise_router.text.chat import template_traits
+from stagewise_router.text.chat import template_traits, tool_fitting
 from stagewise_router.text.chat.call_history import with_arguments_as_text
 from stagewise_router.text.chat.chat_format import ChatFormat
 from stagewise_router.text.chat.conversation import ChatFormatError, Conversation, PromptPart, Renderer
@@ -60,6 +60,8 @@ class _ProbedTemplate:
         self._needs_parts = False  # The probe must see the template as it is.
         self._needs_parts = template_traits.needs_lists_of_parts(render)
         self.tools_variable = template_traits.find_tools_variable(render)
+        self.takes_tools = bool(self.tools_variable) or template_traits.takes_tools(render)
+        self.fails_on_null_type = self.tools_variable == "tools" and not template_traits.takes_null_type(render)
         self.effort_levels = template_traits.find_effort_levels(render, self.tools_variable, source)
         # The format to whose syntax messages are fitted. With None, they go to the template as they are.
         self.fitted_format = None
@@ -121,7 +123,9 @@ class TemplateRenderer(Renderer):
             messages = [with_arguments_as_text(each) for each in messages]
         if chat.finish_message:
             messages = list(map(chat.finish_message, messages))
-        listed_tools = [_with_default_fields(tool, template.source) for tool in tools]
+        listed_tools = [tool_fitting.with_default_fields(tool, template.source) for tool in tools]
+        if template.fails_on_null_type:
+            listed_tools = list(map(tool_fitting.with_null_in_unions, listed_tools))
         variables = {template.tools_variable or "tools": listed_tools} if listed_tools else {}
         try:
             prompt = template.render(
@@ -151,6 +155,8 @@ class TemplateRenderer(Renderer):
         if template.tools_variable and self._hides_tools(chat):
             is_described = True
             traits = replace(template.traits_without_tools, shows_calls=False, shows_results=False)
+            tools = ()
+        if not template.takes_tools:
             tools = ()
         description = describe_tools(chat.tools, chat_format.tool_parser) if chat.tools and is_described else ""
         return TemplateInput(MessageFitter(traits, chat_format, placeholders).fit(messages, description), tools)
@@ -195,13 +201,6 @@ def variables_of(template: str) -> frozenset[str]:
         return frozenset()
     pairs = itertools.pairwise(tokens)
     return frozenset(text for (_, previous), (kind, text) in pairs if kind == "name" and previous != ".")
-
-
-def _with_default_fields(tool: dict[str, Any], template: str) -> dict[str, Any]:
-    """Fill in the fields that the client left out of a tool, if the template mentions them and so may need them."""
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    missing = {key: value for key, value in defaults.items() if key in template and key not in tool["function"]}
-    return tool | {"function": tool["function"] | missing}
 
 
 def _effort_variables(template: _ProbedTemplate, effort: str | None) -> dict[str, Any]:

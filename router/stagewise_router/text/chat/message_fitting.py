@@ -46,7 +46,7 @@ class MessageFitter:
 
     def _fit_calls_and_results(self, messages: list[_Json]) -> list[_Json]:
         traits = self._traits
-        if traits.needs_result_names or not traits.shows_results:
+        if traits.needs_result_names or not (traits.shows_calls and traits.shows_results):
             messages = call_history.with_result_names(messages)
         if not (traits.shows_calls and traits.shows_result_ids):
             messages = call_history.with_results_in_order(messages)

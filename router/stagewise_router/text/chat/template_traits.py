@@ -52,6 +52,18 @@ def find_tools_variable(render: Render) -> str | None:
     return None
 
 
+def takes_tools(render: Render) -> bool:
+    """Say whether a template can be given tools without failing, whether or not it lists them."""
+    return bool(_Prober(render, {"tools": _TOOLS}).prompt(_user(1)))
+
+
+def takes_null_type(render: Render) -> bool:
+    """Say whether a template can list a tool whose argument may have the type null. Those of Hermes 2 and 3 cannot."""
+    parameters = {"type": "object", "properties": {"probe": {"type": ["string", "null"], "description": "A text."}}}
+    tool = {"type": "function", "function": {"name": "zq_tool", "description": "A.", "parameters": parameters}}
+    return bool(_Prober(render, {"tools": [tool]}).prompt(_user(1)))
+
+
 def with_list_of_parts(message: _Json) -> _Json:
     """Return a message whose content is a list of parts, as the templates of models that see take it."""
     content = message["content"]
