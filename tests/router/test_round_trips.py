@@ -170,6 +170,14 @@ def test_a_reply_is_parsed_and_can_be_sent_back(family, text, seed):
     check_round_trip(text, f"{family} {seed}", shows_reasoning=family not in DROP_REASONING)
 
 
+def test_every_value_is_parsed_as_it_was_written(text):
+    """The random rounds do not draw every value for every family."""
+    calls = [("weather", {key: value}) for key, (_, values) in VALUES.items() for value in values]
+    reply, start = written(text, "", "", calls, random.Random(0))
+    for pieces in [reply], list(reply):
+        assert read(ReplyParser(text.chat_format, start, SCHEMAS), pieces) == ("", "", calls)
+
+
 def test_each_prompt_of_an_agent_starts_with_the_one_before(text):
     check_growing_prompt(text)
 

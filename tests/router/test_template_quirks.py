@@ -49,11 +49,12 @@ def test_a_familys_tool_parser_is_detected(tmp_path, family):
         (TEMPLATES["smollm3"], tool_parsers.HERMES, reasoning_tags.THINK_TAGS),
         (TEMPLATES["granite"], tool_parsers.GRANITE, reasoning_tags.GRANITE_33_TAGS),
         ("<|start_header_id|> tools <function=", tool_parsers.HERMES_LIST, None),
+        ("Use <tool_call> as in <tool_calls>", tool_parsers.HERMES_LIST, None),
         (TEMPLATES["granite 3.2"], tool_parsers.GRANITE, reasoning_tags.GRANITE_32_PHRASES),
         (deepseek("<!DSML!function_calls>"), tool_parsers.BY_NAME["deepseek_v32"], None),
         (deepseek("<!DSML!tool_calls></think>"), tool_parsers.BY_NAME["deepseek_v4"], reasoning_tags.THINK_TAGS),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_variant_is_detected(tmp_path, template, parser, tags):
     chat_format = chat_templates.load(tmp_path, template=template).chat_format
@@ -121,6 +122,12 @@ def test_a_result_is_given_its_tools_name_if_the_template_needs_it(tmp_path):
 def test_a_result_is_given_its_tools_name_if_the_template_shows_no_calls(tmp_path):
     template = TEMPLATES["granite"].replace("<tool_response>", "From {{ m.name or 'unknown' }}")
     assert "From tideR0" in prompt(chat_templates.load(tmp_path, template=template), [ASK, calling(), result()])
+
+
+def test_a_call_reaches_a_template_that_would_show_only_the_text_beside_it(tmp_path):
+    template = TEMPLATES["hermes"].replace("for c in m.tool_calls", "for c in m.tool_calls if not m.content")
+    rendered = prompt(chat_templates.load(tmp_path, template=template), [ASK, calling(content="Wait."), result()])
+    assert 'Wait.\n<tool_call>\n{"name": "tide", "arguments": {"n": 0}}\n</tool_call>' in rendered
 
 
 def test_a_template_that_fails_on_any_tool_is_not_given_them(tmp_path):

@@ -29,6 +29,7 @@ _TOOL_PARSER_OF_MARKER = {
 }
 # Functionary's models keep the headers of Llama 3, but begin a call with one of these, which no parser reads.
 _FUNCTIONARY_MARKERS = "<function=", ">>>"
+_APRIEL_MARKER = "<tool_calls>"  # No parser reads this either. Its template speaks of Hermes's tag, but shows this one.
 
 
 def choose_renderer(settings: RouterSettings, tokenizer: Tokenizer) -> Renderer:
@@ -103,7 +104,9 @@ def _detect_tool_parser(template: str) -> str:
     if json_calls.HERMES_CALL in template:  # Some models put more tags between Hermes's, in place of JSON.
         if xml_calls.GLM47_TAGS.key_start in template:
             return "glm47" if "</arg_key><arg_value>" in template else "glm45"
-        return "qwen3_coder" if xml_calls.QWEN_TAGS.call_start in template else "hermes"
+        if xml_calls.QWEN_TAGS.call_start in template:
+            return "qwen3_coder"
+        return "none" if _APRIEL_MARKER in template else "hermes"
     if "tools" in template and "<|header_start|>" in template:
         return "llama4_pythonic"
     is_functionary = any(marker in template for marker in _FUNCTIONARY_MARKERS)

@@ -124,6 +124,8 @@ def find_traits(render: Render, tools_variable: str | None, chat_format: TaggedF
     before_result = call if shows_calls else answer
     # SmolLM3's template shows a result just as it shows a user's message, and the model then takes it for one.
     hides_results = prober.prompt(user, answer, result) == prober.prompt(user, answer, result | {"role": "user"})
+    with_text = prober.prompt(user, call | answer, result)  # Some templates show only the text, and some only the call.
+    call_name = call["tool_calls"][0]["function"]["name"]
     long_id = "call_" + "a" * 24
     with_long_ids = user, _calling(1, call_id=long_id), result | {"tool_call_id": long_id}
     nameless_result = {key: value for key, value in result.items() if key != "name"}
@@ -136,7 +138,7 @@ def find_traits(render: Render, tools_variable: str | None, chat_format: TaggedF
         needs_result_names=bool(one_round) and not prober.prompt(user, call, nameless_result),
         shows_calls=shows_calls,
         shows_several_calls=shows(user, _calling(1, 2), result, _result(2)),
-        shows_text_beside_calls=answer["content"] in prober.prompt(user, call | answer, result),
+        shows_text_beside_calls=answer["content"] in with_text and call_name in with_text,
         shows_results=shows(user, before_result, result) and not hides_results,
         shows_results_without_calls=shows(user, answer, result, _answer(2), _result(2)),
         shows_result_ids="zqotherid" in prober.prompt(user, before_result, result | {"tool_call_id": "zqotherid"}),
