@@ -28,6 +28,46 @@ HINTS = [
     ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
     ({"response_format": {"type": "text", "why": 1}}, "response_format.why"),
 ]
+NOTE = "[An image was left out here, since this model cannot see images.]"
+SCREENSHOT = "data:image/png;base64,AAAA"  # It is no image, so reading it would fail.
+
+
+def conversations_with_a_screenshot(as_note=False):
+    """List each route, its body for a tool's result with an image or a note, and its name for that image."""
+
+    def result(text_type, image):
+        texts = [{"type": text_type, "text": text} for text in ("before", NOTE, "after")]
+        return texts if as_note else [texts[0], image, texts[2]]
+
+    (question,) = HELLO["messages"]
+    call = {"name": "look", "arguments": "{}"}
+    in_chat = result("text", {"type": "image_url", "image_url": {"url": SCREENSHOT}})
+    messages = [
+        question,
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": call}]},
+        {"role": "tool", "tool_call_id": "c", "content": in_chat},
+    ]
+    output = result("input_text", {"type": "input_image", "image_url": SCREENSHOT})
+    items = [
+        question,
+        {"type": "function_call", "call_id": "c"} | call,
+        {"type": "function_call_output", "call_id": "c", "output": output},
+    ]
+    blocks = result("text", {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}})
+    turns = [
+        question,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look"}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": blocks}]},
+    ]
+    responses = {"input": items, "max_output_tokens": 4, "temperature": 0}
+    return [
+        ("/v1/chat/completions", HELLO | {"messages": messages}, "messages.content.image_url"),
+        ("/tokenize", {"messages": messages}, "messages.content.image_url"),
+        ("/v1/responses", responses, "input.output.input_image"),
+        ("/v1/responses/input_tokens", responses, "input.output.input_image"),
+        ("/v1/messages", HELLO | {"messages": turns}, "messages.content.content.image"),
+        ("/v1/messages/count_tokens", HELLO | {"messages": turns}, "messages.content.content.image"),
+    ]
 
 
 def chat(server, **fields):
@@ -196,6 +236,30 @@ def test_suffix_needs_a_model_that_can_fill_in(server):
     assert "no tokens for filling in" in response.json()["error"]["message"]
 
 
+def test_a_tools_image_becomes_a_note_for_a_model_that_cannot_see(server):
+    def prompt_of(response):
+        """Return the prompt's tokens, or else their number."""
+        assert response.status_code == 200, response.text
+        reply = response.json()
+        counts = reply.get("usage", reply)
+        if "input_tokens" in counts:
+            return counts["input_tokens"] + counts.get("cache_read_input_tokens", 0)
+        return reply.get("tokens") or counts["prompt_tokens"]
+
+    cases = zip(conversations_with_a_screenshot(), conversations_with_a_screenshot(as_note=True), strict=True)
+    for (route, with_image, name), (_, with_note, _) in cases:
+        served, expected = (server.http.post(route, json=body) for body in (with_image, with_note))
+        assert prompt_of(served) == prompt_of(expected)
+        assert (served.headers[HEADER], expected.headers.get(HEADER)) == (name, None)
+
+
+def test_a_users_image_is_refused_even_beside_a_tools(server):
+    (route, body, _), *_ = conversations_with_a_screenshot()
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": SCREENSHOT}}]}
+    refusal = server.http.post(route, json=body | {"messages": [*body["messages"], shown]})
+    assert (refusal.status_code, "This model takes only text" in refusal.text) == (400, True)
+
+
 def test_the_strict_rule_refuses_every_hint(model, stages):
     with router(model, stages[:1], "--strict-requests") as server:
         assert chat(server.ready(), store=False, user="u", reasoning_effort="none").status_code == 200
@@ -206,6 +270,9 @@ def test_the_strict_rule_refuses_every_hint(model, stages):
         assert server.http.post("/v1/messages", json=HELLO).status_code == 200
         for route, body in ("/v1/messages", HELLO), ("/v1/responses", {"input": "a"}):
             assert "speed is not supported" in server.http.post(route, json=body | {"speed": "fast"}).text
+        for route, body, _ in conversations_with_a_screenshot():
+            refusal = server.http.post(route, json=body)
+            assert (refusal.status_code, "This model takes only text" in refusal.text) == (400, True)
 
 
 def test_suffix_asks_for_the_middle(tmp_path, stages):

@@ -151,6 +151,10 @@ class ModelBody(Body):
 
     model: str | None = None
 
+    def own_name(self, chat_name: str) -> str:
+        """Return this API's name for a field of a chat request."""
+        return chat_name
+
     @model_validator(mode="before")
     @classmethod
     def _whole_numbers_as_integers(cls, fields: Any) -> Any:

@@ -1,7 +1,7 @@
 """Takes a request from its bytes to a generation that is ready to run, with none of that work on the event loop."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,7 +12,7 @@ from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.http_input import check_model, receive_body
 from stagewise_router.api.ignored_fields import IgnoredFields
-from stagewise_router.api.messages import ChatFields
+from stagewise_router.api.messages import TOOL_IMAGE_FIELD, ChatFields
 from stagewise_router.api.prompt_checks import check_output_room, context_exceeded
 from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
@@ -67,7 +67,7 @@ class Intake:
 
         def begin() -> tuple[ParsedRequest[_Result], dict[str, str]] | _Finished[_Result]:
             parsed = parse()
-            urls = parsed.body.image_urls() if isinstance(parsed.body, ChatFields) else {}
+            urls = self._images_to_read(parsed.body) if isinstance(parsed.body, ChatFields) else {}
             return (parsed, urls) if urls else _Finished(parsed.finish(None))
 
         begun = await self.on_thread(body_bytes, begin)
@@ -91,19 +91,38 @@ class Intake:
 
         If `body` is a translation from another API, `original` is what the client sent.
         """
-        original = original or body
         serving = self.router.serving()
         prepared = prompts.prepare(body, serving.text, self.max_model_len, images)
         longest = max(map(len, prepared.prompts))
         if self.ignored.is_strict:
             check_output_room(longest, body.output_limit, self.max_model_len)
-        adjusted = (original.own_name(name) for name in self._adjusted_fields(body, longest))
-        headers = self.ignored.report(itertools.chain(adjusted, original.ignored_fields()))
+        headers = self.report_ignored(body, original, self._adjusted_fields(body, longest))
         return Generation(serving, body, prepared, self.router.settings.prefix_caching), headers
+
+    def report_ignored(
+        self, body: ModelBody, original: ModelBody | None = None, adjusted: Iterable[str] = ()
+    ) -> dict[str, str]:
+        """Return the header for a request's ignored fields, and for these `adjusted` fields of `body`.
+
+        If `body` is a translation from another API, `original` is what the client sent.
+        """
+        original = original or body
+        left_out = [TOOL_IMAGE_FIELD] if isinstance(body, ChatFields) and body.lacks_tool_images else []
+        own_names = map(original.own_name, itertools.chain(left_out, adjusted))
+        return self.ignored.report(itertools.chain(own_names, original.ignored_fields()))
 
     def count_tokens(self, chat: ChatBody, images: ShownImages | None) -> int:
         """Return the length of a chat request's prompt, even if it overflows the context."""
         return len(prompts.tokenize_messages(chat, self.router.serving().text, self.max_model_len, images))
+
+    def _images_to_read(self, chat: ChatFields) -> dict[str, str]:
+        """Return the URLs of a chat's images, by their marks. If the model cannot see, first leave out the tools'.
+
+        An agent sends its whole history with each turn, so refusing one screenshot would end its conversation.
+        """
+        if not self.router.takes_images and not self.ignored.is_strict:
+            chat.leave_out_tool_images()
+        return chat.image_urls()
 
     async def _read_images(self, body: ModelBody, urls: dict[str, str]) -> ShownImages:
         max_model_len = self.max_model_len

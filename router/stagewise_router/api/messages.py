@@ -10,6 +10,9 @@ from pydantic import Field, field_validator, model_validator
 from stagewise_router.api.body import UNCOPIED, Body, Echoed, Json, ModelBody, json_object
 
 MAX_TOOLS = 512  # This bounds the time that goes into a request's prompt and grammar.
+# The name under which `x-stagewise-ignored` reports that images were left out of a chat request's tool results.
+TOOL_IMAGE_FIELD = "messages.content.image_url"
+_NOTE_FOR_IMAGE = "[An image was left out here, since this model cannot see images.]"
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
@@ -88,6 +91,7 @@ class ContentWithImages(str):
     """The text of a message that has images. Each stands in it as a mark, which is a random word."""
 
     urls: dict[str, str]  # By mark, in the order of the text.
+    _parts: list[Any]
 
     @classmethod
     def of_parts(cls, parts: list[Any]) -> Self:
@@ -103,7 +107,12 @@ class ContentWithImages(str):
                 pieces.append("\n".join(map(_text_of_part, run)))
         content = cls("".join(pieces))
         content.urls = urls
+        content._parts = parts
         return content
+
+    def with_notes_for_images(self) -> str:
+        """Return the text with a line in the place of each image, which says that it was left out."""
+        return "\n".join(_NOTE_FOR_IMAGE if _is_image(part) else _text_of_part(part) for part in self._parts)
 
 
 class Message(Echoed):
@@ -183,6 +192,20 @@ class ChatFields(ModelBody):
     chat_template_kwargs: Annotated[Json, UNCOPIED] = Field(default={})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    _lacks_tool_images: bool = False
+
+    @property
+    def lacks_tool_images(self) -> bool:
+        """Whether `leave_out_tool_images` has found any."""
+        return self._lacks_tool_images
+
+    def leave_out_tool_images(self) -> None:
+        """Replace each image in a tool's result with a note."""
+        for message in self.messages:
+            if message.role == "tool" and isinstance(message.content, ContentWithImages):
+                message.content = message.content.with_notes_for_images()
+                self._lacks_tool_images = True
 
     def image_urls(self) -> dict[str, str]:
         """Return the URL of each image in the messages, by its mark."""

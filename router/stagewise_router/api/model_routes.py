@@ -34,9 +34,9 @@ def add_model_routes(routes: APIRouter, intake: Intake) -> None:
 
         def parse(data: bytes) -> ParsedRequest[Response]:
             body = intake.parse(schema, data)
-            headers = intake.ignored.report(body.ignored_fields())
 
             def respond(images: ShownImages | None) -> Response:
+                headers = intake.report_ignored(body)
                 return Response(to_json(work(body, serving, images)), headers=headers, media_type="application/json")
 
             return ParsedRequest(body, respond)

@@ -108,10 +108,6 @@ class SamplingFields(ModelBody):
     prompt_cache_key: str = ""
     metadata: Annotated[Json, UNCOPIED] = Field(default={})
 
-    def own_name(self, chat_name: str) -> str:
-        """Return this API's name for a field of a chat request."""
-        return chat_name
-
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _check_bias_count(cls, biases: Any) -> Any:

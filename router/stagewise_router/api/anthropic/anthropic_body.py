@@ -7,6 +7,7 @@ from pydantic import Field
 
 from stagewise_router.api.anthropic.content_blocks import AnyBlock, AnyTool, TextBlocks, text_or_list
 from stagewise_router.api.body import UNCOPIED, Body, Json
+from stagewise_router.api.messages import TOOL_IMAGE_FIELD
 from stagewise_router.api.schemas import ReasoningEffort, StopList, TokenLimit, TranslatedBody
 
 _MAX_OFFERED_TOOLS = 10_000  # Most may be deferred. The usual limit applies to those that the model hears of.
@@ -77,6 +78,8 @@ class MessagesBody(TranslatedBody):
 
     def own_name(self, chat_name: str) -> str:
         """Return this API's name for a field of a chat request."""
+        if chat_name == TOOL_IMAGE_FIELD:
+            return "messages.content.content.image"
         if chat_name != "reasoning_effort":
             return chat_name
         return "output_config.effort" if self.wants_reasoning and self.output_config.effort else "thinking"

@@ -50,10 +50,10 @@ def _parse_for_reply(intake: Intake, data: bytes, request_id: str) -> ParsedRequ
 
 def _parse_for_count(intake: Intake, data: bytes) -> ParsedRequest[Response]:
     body = intake.parse(MessagesBody, data)
-    headers = intake.ignored.report(body.ignored_fields())
     chat = as_chat(body, intake.router.serving().text.renderer)
 
     def count(images: ShownImages | None) -> Response:
+        headers = intake.report_ignored(chat, body)
         return JSONResponse({"input_tokens": intake.count_tokens(chat, images)}, headers=headers)
 
     return ParsedRequest(chat, count)

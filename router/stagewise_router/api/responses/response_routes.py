@@ -87,10 +87,10 @@ def _parse_for_reply(
 
 
 def _parse_for_count(intake: Intake, body: ResponsesBody, history: ResponseHistory) -> ParsedRequest[Response]:
-    headers = intake.ignored.report(body.ignored_fields())
     chat, _ = _translate(body, history)
 
     def count(images: ShownImages | None) -> Response:
+        headers = intake.report_ignored(chat, body)
         reply = {"object": "response.input_tokens", "input_tokens": intake.count_tokens(chat, images)}
         return JSONResponse(reply, headers=headers)
 

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Body, Json
 from stagewise_router.api.json_blocks import to_json
-from stagewise_router.api.messages import MAX_TOOLS
+from stagewise_router.api.messages import MAX_TOOLS, TOOL_IMAGE_FIELD
 from stagewise_router.api.responses.input_items import InputItem, chat_messages
 from stagewise_router.api.responses.response_tools import FlatTool, OfferedTool, echoes, flat_name
 from stagewise_router.api.schemas import ChatBody, NamedSchema, ReasoningEffort, TokenLimit, TranslatedBody
@@ -16,6 +16,11 @@ from stagewise_router.api.schemas import ChatBody, NamedSchema, ReasoningEffort,
 _SEALED_REASONING = "reasoning.encrypted_content"
 _LOGPROBS = "message.output_text.logprobs"
 _MAX_METADATA_BYTES = 1 << 16  # Several events of a stream repeat it.
+_OWN_NAMES = {
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    TOOL_IMAGE_FIELD: "input.output.input_image",
+}
 
 
 class AnswerFormat(NamedSchema):
@@ -110,7 +115,7 @@ class ResponsesBody(TranslatedBody):
 
     def own_name(self, chat_name: str) -> str:
         """Return this API's name for a field of a chat request."""
-        return {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}[chat_name]
+        return _OWN_NAMES[chat_name]
 
     def ignored_fields(self) -> Iterator[str]:
         """Yield also the entries of `include` that concern hosted tools."""
