@@ -23,9 +23,13 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = Image.Transpose.TRANSPOSE, Image.Transpose.ROTATE_270, Image.Transpose.TRANSVERSE, Image.Transpose.ROTATE_90
-# Each scan of a progressive JPEG passes over all pixels, so a small file could take minutes. Encoders write about ten.
-_MOST_JPEG_SCANS = 500
-_JPEG_SCAN_MARKER = b"\xff\xda"
+# A JPEG's scan takes ten bytes and passes over all pixels, so a small file could take hours. Encoders write about ten.
+_MOST_JPEG_SCANS = 100
+# A scan's marker, and the high byte of its header's length. With both, a video at the file's end seldom looks like one.
+_JPEG_SCAN_START = b"\xff\xda\x00"
+_RUN_LENGTH_BMP = 1, 2  # Pillow decodes these kinds of compression pixel by pixel, in Python.
+# Enough for the tallest PNG, even with a chunk for each row.
+_MOST_READS = 8 * MAX_IMAGE_SIDE
 _TOO_LARGE = f"The limit is {MAX_IMAGE_PIXELS:,} pixels, and {MAX_IMAGE_SIDE:,} on a side. Scale it down."
 
 
@@ -38,6 +42,21 @@ class ImageSize(NamedTuple):
 
     height: int
     width: int
+
+
+class _FileOfFewPieces(io.BytesIO):
+    """Refuses a file that Pillow reads in very many pieces, such as a JPEG that is blank after its first bytes.
+
+    Pillow steps through those in Python, which would take seconds and slow down every other thread.
+    """
+
+    _reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise BadImage("Its file is damaged (it is mostly filler). Save it again.")
+        return super().read(size)
 
 
 def stored_size(file: bytes) -> ImageSize:
@@ -70,11 +89,8 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
     if len(file) > MAX_IMAGE_BYTES:
         raise BadImage(f"It has {len(file):,} bytes, over the limit of {MAX_IMAGE_BYTES:,}. Compress it further.")
     try:
-        with Image.open(io.BytesIO(file), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS or max(image.size) > MAX_IMAGE_SIDE:
-                raise BadImage(f"It has {image.width:,} x {image.height:,} pixels. {_TOO_LARGE}")
-            if image.info.get("progressive") and file.count(_JPEG_SCAN_MARKER) > _MOST_JPEG_SCANS:
-                raise BadImage(f"It is a JPEG of more than {_MOST_JPEG_SCANS} scans. Save it again.")
+        with Image.open(_FileOfFewPieces(file), formats=_FORMATS) as image:
+            _check_cost(image, file)
             yield image
     except (BadImage, MemoryError):
         raise
@@ -84,6 +100,16 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         raise BadImage("It is not a JPEG, PNG, WebP, GIF, BMP or AVIF file. Convert it to one of those.") from error
     except Exception as error:  # Pillow's parsers raise many kinds.
         raise BadImage(f"Its file is damaged ({error}). Save it again.") from error
+
+
+def _check_cost(image: Image.Image, file: bytes) -> None:
+    """Refuse an image that would take too much memory or time to decode."""
+    if image.width * image.height > MAX_IMAGE_PIXELS or max(image.size) > MAX_IMAGE_SIDE:
+        raise BadImage(f"It has {image.width:,} x {image.height:,} pixels. {_TOO_LARGE}")
+    if image.format in ("JPEG", "MPO") and file.count(_JPEG_SCAN_START) > _MOST_JPEG_SCANS:
+        raise BadImage(f"It is a JPEG of more than {_MOST_JPEG_SCANS} scans. Save it again.")
+    if image.format == "BMP" and image.info["compression"] in _RUN_LENGTH_BMP:
+        raise BadImage("It is a compressed BMP. Convert it to PNG.")
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:

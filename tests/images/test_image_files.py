@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from stagewise_proto import image_files
 from stagewise_proto.image_files import BadImage
-from stagewise_proto.limits import MAX_IMAGE_BYTES
+from stagewise_proto.limits import MAX_IMAGE_BYTES, MAX_IMAGE_SIDE
 from support.drawings import noise, png_chunk, png_header, saved
 
 RED, GREEN, BLUE, GREY, WHITE = (220, 30, 30), (30, 200, 60), (20, 40, 230), (128, 128, 128), (255, 255, 255)
@@ -127,7 +127,20 @@ def test_every_orientation_is_undone_as_by_pillow(orientation):
 def with_many_scans():
     file = saved(PLAIN, "JPEG", progressive=True)
     last_scan = file[file.rindex(b"\xff\xda") : -2]
-    return file[:-2] + last_scan * 600 + file[-2:]
+    return file[:-2] + last_scan * 100 + file[-2:]
+
+
+def with_many_scans_of_one_channel():
+    """Return a JPEG that is not progressive. Such a file may have a scan for each channel, and may repeat them."""
+    file = saved(PLAIN, "JPEG")
+    empty_scan = bytes.fromhex("ffda 0008 01 0100 003f00")
+    return file[: file.index(b"\xff\xda")] + empty_scan * 101 + file[-2:]
+
+
+def run_length_bmp():
+    rows = bytes([1, 1, 0, 0]) * HEIGHT  # One pixel, and then the end of the row.
+    header = struct.pack("<IiiHHIIiiII", 40, WIDTH, HEIGHT, 1, 8, 1, len(rows), 0, 0, 2, 0)
+    return b"BM" + struct.pack("<IHHI", 0, 0, 0, 62) + header + bytes([0, 0, 255, 0, 255, 0, 0, 0]) + rows
 
 
 @pytest.mark.parametrize(
@@ -141,7 +154,11 @@ def with_many_scans():
         (png_header(11000, 11000) + png_chunk(b"IDAT", b""), "pixels. The limit is 67,108,864"),
         (png_header(100000, 100000) + png_chunk(b"IDAT", b""), "too many pixels"),
         (png_header(1, 40000) + png_chunk(b"IDAT", b""), "32,768 on a side"),
-        (with_many_scans(), "more than 500 scans"),
+        (with_many_scans(), "more than 100 scans"),
+        (with_many_scans_of_one_channel(), "more than 100 scans"),
+        (run_length_bmp(), "compressed BMP"),
+        (saved(PLAIN, "JPEG")[:20].ljust(1 << 20, b"\0"), "mostly filler"),
+        (png_header(WIDTH, HEIGHT) + png_chunk(b"abCd", b"") * 200_000, "mostly filler"),
         (saved(PLAIN).ljust(MAX_IMAGE_BYTES + 1), "over the limit of 20,971,520"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -152,6 +169,16 @@ def test_a_bad_header_is_refused_before_any_pixel_is_decoded(file, message, monk
     for read in image_files.stored_size, image_files.checked_size, image_files.decode:
         with pytest.raises(BadImage, match=message):
             read(file)
+
+
+def test_the_guards_on_decoding_time_let_real_files_pass():
+    motion_photo = saved(PLAIN, "JPEG") + random.Random(0).randbytes(MAX_IMAGE_BYTES - 9999)
+    assert image_files.checked_size(motion_photo) == (HEIGHT, WIDTH)
+
+    deflate = zlib.compressobj()
+    rows = [deflate.compress(bytes(4)) + deflate.flush(zlib.Z_SYNC_FLUSH) for _ in range(MAX_IMAGE_SIDE)]
+    chunks = b"".join(png_chunk(b"IDAT", data) for data in [*rows, deflate.flush()])
+    assert image_files.checked_size(png_header(1, MAX_IMAGE_SIDE) + chunks + END) == (MAX_IMAGE_SIDE, 1)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF"])

@@ -147,6 +147,24 @@ def test_text_passes_requests_that_wait_for_the_tower():
     assert [request.finish_reason for request in waiting] == ["length", "length"]
 
 
+def test_newer_requests_that_keep_reading_an_image_do_not_starve_an_older_one():
+    world = World(capacity=100, pages=400)
+    world.run(request_of(("logo", 60)))
+    world.scheduler.add(request_of([3], ("logo", 60)))
+    world.feed()
+    older = request_of(("photo", 60))
+    world.scheduler.add(older)
+    for number in range(100):  # Each has the logo after another text, so the prefix cache never has it.
+        if world.scheduler.waiting < 2:
+            world.scheduler.add(request_of([10 + number], ("logo", 60), max_tokens=1))
+        world.feed()
+        if world.scheduler.images.job:
+            world.finish_image()
+        elif world.sent:
+            world.finish_step()
+    assert older.finish_reason == "length"
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_request_ends_whatever_the_order_of_events(seed):
     generator = random.Random(seed)

@@ -19,7 +19,7 @@ from stagewise_proto.limits import MAX_IMAGE_BYTES
 FETCH_SECONDS = 10  # For one image, from its first connection to its last byte.
 _MOST_REDIRECTS = 5
 _LONGEST_URL = 8192
-_DATA_URL_HEAD = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
+_DATA_URL_HEAD = re.compile(r"\s{0,256}data:([^,]{0,256}),", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # A call into C holds the GIL, so base64 is decoded in slices. Their length is a multiple of 4.
 _BASE64_SLICE = 1 << 18

@@ -78,7 +78,7 @@ class ImagePool:
                     self._kept.move_to_end(key)
                     needed_sooner.add(key)
                     continue
-                if self._make_room(image.tokens, needed_sooner | _images_in(in_flight)):
+                if self._make_room(image.tokens, needed_sooner, _images_in(in_flight)):
                     self._last_id += 1
                     self.job = ImageJob(key, image, self._last_id, [each.image_id for each in self._kept.values()])
                 return self.job
@@ -98,16 +98,21 @@ class ImagePool:
         """Say whether the job under way is for one of a request's images."""
         return self.job is not None and any(ImageKey.of(request, image) == self.job.key for image in request.images)
 
-    def _make_room(self, tokens: int, in_use: set[ImageKey]) -> bool:
-        """Forget images that are not in use until so many more tokens fit. If they cannot, forget none."""
-        if sum(self._kept[key].tokens for key in in_use) + tokens > self._capacity:
+    def _make_room(self, tokens: int, needed_sooner: set[ImageKey], being_read: set[ImageKey]) -> bool:
+        """Forget images until so many more tokens fit, and say whether the stage may now drop all that are forgotten.
+
+        If need be, this forgets an image that steps in flight still read. No further step takes it then, so newer
+        requests cannot keep it in use for ever.
+        """
+        if sum(self._kept[key].tokens for key in needed_sooner) + tokens > self._capacity:
             return False
         excess = sum(each.tokens for each in self._kept.values()) + tokens - self._capacity
-        for key in [key for key in self._kept if key not in in_use]:
+        candidates = [key for key in self._kept if key not in needed_sooner]
+        for key in sorted(candidates, key=lambda key: key in being_read):
             if excess <= 0:
                 break
             excess -= self._kept.pop(key).tokens
-        return True
+        return being_read <= self._kept.keys()
 
 
 def _unscheduled_images(request: Request) -> Iterator[tuple[ImageKey, PromptImage]]:
