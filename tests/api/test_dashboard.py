@@ -371,6 +371,17 @@ def test_the_chat_on_a_phone_says_that_it_waits_for_a_dead_stage(browser, model,
         assert tab.page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
 
 
+# Pastes or drops a file, together with texts of these media types, and returns whether the page took it.
+TRANSFER_A_FILE = """([kind, types]) => {
+  const data = new DataTransfer();
+  for (const type of types) data.setData(type, "text");
+  data.items.add(new File(["bytes"], "image.png"));
+  const options = { cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
+  return !document.getElementById("chat-panel").dispatchEvent(event);
+}"""
+
+
 def test_the_chat_sends_images_and_keeps_one_that_is_refused(browser, stages, tmp_path):
     folder = seeing.build(tmp_path, "idefics3")
     file = drawings.saved(drawings.noise(40, 30))
@@ -400,6 +411,11 @@ def test_the_chat_sends_images_and_keeps_one_that_is_refused(browser, stages, tm
         assert reply.locator(".content").text_content() == tab.answer(sent)["content"]
         expect(page.locator(".question img")).to_have_js_property("naturalWidth", 40)
         expect(page.locator("#attachments")).to_be_hidden()
+
+        # A spreadsheet's cells, an image that was copied in a browser, and a file that is dropped.
+        transfers = ("paste", ["text/plain", "text/html"]), ("paste", ["text/html"]), ("drop", [])
+        assert [page.evaluate(TRANSFER_A_FILE, each) for each in transfers] == [False, True, True]
+        expect(page.locator("#attachments img")).to_have_count(2)
 
 
 def double_tap(button):

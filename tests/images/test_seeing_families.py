@@ -22,6 +22,12 @@ CONVERSATIONS = [
     ],
     [user(noise(90, 50, seed=1), "what is the quick brown fox")],
 ]
+OVERRIDES = {
+    "idefics3": [dict(size=dict(longest_edge=48)), dict(do_image_splitting=False)],
+    "llama4": [dict(max_patches=4), dict(resize_to_max_canvas=True)],
+    "qwen3_5": [dict(max_pixels=1600), dict(min_pixels=1024), dict(size=dict(shortest_edge=256, longest_edge=1600))],
+    "kimi_k25": [dict(max_patches=100)],
+}
 # The image processors' published settings, each with the vision_config that decides a tile's tokens.
 PUBLISHED = {
     "SmolVLM": (
@@ -66,6 +72,25 @@ def test_logprobs_across_chunks_and_cuts(family, device):
             reference.check(messages, completion)
     first, _, other_image = (each["choices"][0]["logprobs"]["token_logprobs"][0] for each in completions)
     assert abs(first - other_image) > 0.01  # So the check above does depend on the pixels.
+
+
+def test_pictures_so_small_or_thin_that_a_side_could_pass_for_the_channels(family):
+    folder, reference = family
+    sizes = (1, 1), (3, 3), (3, 70), (70, 3), (1, 150), (150, 1)
+    messages = [user(*(noise(*size) for size in sizes), "what")]
+    (completion,) = image_ring.generate(folder, [0, in_process.allowed_cuts(folder)[-1]], [messages])
+    reference.check(messages, completion)
+
+
+def test_each_setting_of_mm_processor_kwargs(family):
+    folder, plain = family
+    messages = [user(noise(200, 170), noise(13, 9), "what")]
+    for overrides in OVERRIDES[plain.model.config.model_type]:
+        reference = SeeingReference(folder, **overrides)
+        assert len(reference.prompt(messages)) != len(plain.prompt(messages))
+        cuts = [0, in_process.allowed_cuts(folder)[-1]]
+        (completion,) = image_ring.generate(folder, cuts, [messages], max_tokens=1, overrides=overrides)
+        reference.check(messages, completion)
 
 
 def test_drafts_after_an_image_change_nothing(family):

@@ -50,9 +50,12 @@ class Prompter:
         return self._writer.write(chat, images, lambda text: None)
 
 
-def generate(folder, cuts, conversations, max_tokens=6, drafter=None, device="cpu", **options):
-    """Return greedy completions, shaped like the API's, from stages that meet at `cuts`."""
-    prompter = Prompter(folder)
+def generate(folder, cuts, conversations, max_tokens=6, drafter=None, device="cpu", overrides=None, **options):
+    """Return greedy completions, shaped like the API's, from stages that meet at `cuts`.
+
+    `overrides` are the settings of --mm-processor-kwargs.
+    """
+    prompter = Prompter(folder, processor_overrides=overrides or {})
     spec = prompter.vision.tower_spec(in_process.CONTEXT)
     runners = [
         in_process.load(folder, *ends, tower=spec, device=device, **options) for ends in itertools.pairwise(cuts)

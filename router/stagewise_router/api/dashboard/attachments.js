@@ -78,7 +78,12 @@ chooser.addEventListener("change", () => {
   attach([...chooser.files]);
   chooser.value = ""; // Otherwise choosing the same file again would be no change.
 });
-panel.addEventListener("paste", (event) => receiveFiles(event, event.clipboardData));
+panel.addEventListener("paste", (event) => {
+  // Spreadsheets and word processors copy a picture of the selection beside its text. The text is what is meant.
+  const { types } = event.clipboardData;
+  const isFormattedText = types.includes("text/plain") && types.includes("text/html");
+  if (!isFormattedText) receiveFiles(event, event.clipboardData);
+});
 panel.addEventListener("drop", (event) => receiveFiles(event, event.dataTransfer));
 panel.addEventListener("dragover", (event) => {
   if (limit && event.dataTransfer.types.includes("Files")) event.preventDefault();
