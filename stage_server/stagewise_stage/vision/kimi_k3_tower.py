@@ -66,8 +66,8 @@ class MoonVitBlock(nn.Module):
         queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
         attended = functional.scaled_dot_product_attention(queries, keys, values)
         x = x + self.wo(attended[0].transpose(0, 1).flatten(1))
-        update: Tensor = self.mlp["fc1"](functional.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
-        return x + update
+        hidden: Tensor = x + self.mlp["fc1"](functional.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
+        return hidden
 
 
 class KimiK3Tower(VisionTower):

@@ -71,7 +71,7 @@ def _new_tower(loader: Loader, spec: pb.TowerSpec) -> VisionTower:
     if loader.generic:
         raise StagewiseError("Its text model takes the generic path, which has no place for images.")
     module, name = _ADAPTERS[model_type]
-    adapter: type[VisionTower] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    adapter: type[VisionTower] = getattr(importlib.import_module(f"stagewise_stage.vision.{module}"), name)
     # transformers changes the dicts that it is given, so it gets a copy.
     return adapter(copy.deepcopy(loader.raw_config), json.loads(spec.processor_json))
 
