@@ -218,7 +218,7 @@ def test_a_ring_that_starts_breaks_and_goes_away(browser, model, stages):
         with Stage(port=port):
             tab.server.ready()
             tab.expect_state("serving")
-            expect(tab.chat("too long", max_tokens=9999).locator(".error")).to_contain_text("2048 tokens")
+            expect(tab.chat("!" * 3000).locator(".error")).to_contain_text("2048 tokens")
             reply, messages = tab.chat("think", ignore_eos=True), [{"role": "user", "content": "think"}]
             assert tab.last_conversation() == messages
             expect(reply.locator(".reasoning p")).to_be_visible()

@@ -265,8 +265,12 @@ def test_the_strict_rule_refuses_every_hint(model, stages):
         assert chat(server.ready(), store=False, user="u", reasoning_effort="none").status_code == 200
         for fields, name in HINTS:
             assert chat(server, **fields).json()["error"]["message"] == f"{name} is not supported. Leave it out."
-        too_much = server.http.post("/v1/completions", json={"prompt": [5] * 2040, "max_tokens": 9})
+        too_much = server.http.post("/v1/completions", json={"prompt": [[5], [5] * 2040], "max_tokens": 9})
         assert "ask for 8 tokens at most" in too_much.json()["error"]["message"]
+        for refusal in too_much, chat(server, max_tokens=None, max_completion_tokens=2048):
+            error = refusal.json()["error"]
+            assert error["code"] == "context_length_exceeded"
+            assert "maximum context length is 2048 tokens" in error["message"]
         assert server.http.post("/v1/messages", json=HELLO).status_code == 200
         for route, body in ("/v1/messages", HELLO), ("/v1/responses", {"input": "a"}):
             assert "speed is not supported" in server.http.post(route, json=body | {"speed": "fast"}).text

@@ -93,7 +93,8 @@ def test_plan_takes_a_servers_file(stagewise, file, monkeypatch):
     planned = []
     monkeypatch.setattr("stagewise._fit_report.show", lambda settings, *_: planned.append(settings))
     assert stagewise("plan --config x.yaml --memory 2x24G").error is None
-    assert planned == [RouterSettings("org/m", revision="1e10", split=SETTINGS.split, max_model_len=32000)]
+    expected = RouterSettings("org/m", revision="1e10", split=SETTINGS.split, max_model_len=32000, image_limit=0)
+    assert planned == [expected]
 
 
 @pytest.mark.parametrize(
