@@ -195,6 +195,11 @@ def test_tools_that_cannot_be_called_are_not_described(render):
     assert render("smollm2", ASK, tools=TOOLS, tool_choice="none") == render("smollm2", ASK)
 
 
+def test_the_prompt_of_a_tool_loop_does_not_depend_on_the_tool_choice(render):
+    choices = "auto", "none", "required"
+    assert len({render("smollm2", ASK, calling(), result(), tools=TOOLS, tool_choice=each) for each in choices}) == 1
+
+
 def test_a_model_is_not_asked_for_a_syntax_that_no_parser_reads(render):
     rendered = render("unknown syntax", ASK, calling(), result(), tools=TOOLS)
     assert "<do>" not in rendered

@@ -151,7 +151,7 @@ class TemplateRenderer(Renderer):
                 messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
             return TemplateInput(messages, tools)
 
-        is_described = not template.tools_variable and chat.tool_choice != "none"
+        is_described = not template.tools_variable and (chat.tool_choice != "none" or _has_calls(chat))
         if template.tools_variable and self._hides_tools(chat):
             is_described = True
             traits = replace(template.traits_without_tools, shows_calls=False, shows_results=False)
@@ -168,7 +168,8 @@ class TemplateRenderer(Renderer):
     def _hides_tools(self, chat: Conversation) -> bool:
         """Say whether to keep the tools from a template, which would ask for calls in a syntax that no parser reads."""
         can_do_without = "default" in self._templates
-        return bool(chat.tools) and chat.tool_choice == "auto" and not self._has_own_syntax and can_do_without
+        needs_our_syntax = chat.tool_choice == "auto" or _has_calls(chat)
+        return bool(chat.tools) and needs_our_syntax and not self._has_own_syntax and can_do_without
 
     def _template_for(self, chat: Conversation) -> _ProbedTemplate:
         template = self._templates.get("tool_use")
@@ -209,3 +210,8 @@ def _effort_variables(template: _ProbedTemplate, effort: str | None) -> dict[str
         return {}
     candidates = {"reasoning_effort": effort, **dict.fromkeys(SWITCHES, effort != NO_EFFORT)}
     return {name: candidates[name] for name in candidates.keys() & template.variables}
+
+
+def _has_calls(chat: Conversation) -> bool:
+    """Say whether a tool loop is under way. Its prompt must not change with `tool_choice`, or the cache would miss."""
+    return any(message.get("tool_calls") for message in chat.messages)
