@@ -31,11 +31,13 @@ app = typer.Typer()
 _Role = StrEnum("_Role", "router stages")
 
 
-def _fetch_status(url: str, api_key: str | None) -> dict[str, Any]:
+def _fetch_status(url: str, api_key: str | None, may_be_gateway: bool = False) -> dict[str, Any]:
     """Return what the router at `url` answers at /status."""
     from stagewise._client import ApiClient
 
     status = ApiClient(url, api_key).get("status")
+    if may_be_gateway and isinstance(status, dict) and {"state", "routers"} <= status.keys():
+        return status
     if not (isinstance(status, dict) and {"state", "stages", "events"} <= status.keys()):
         raise StagewiseError(f"{url} is not a Stagewise router. Check --url.")
     return status
@@ -50,10 +52,10 @@ def _show_status(
         typer.Option("--json", help="Print the router's /status as JSON.", rich_help_panel=Topic.OUTPUT.value),
     ] = False,
 ) -> None:
-    """Show what a router is running. The exit status is 1 unless it is serving."""
+    """Show what a router or a gateway is running. The exit status is 1 unless it is serving."""
     from stagewise import _status
 
-    status = _fetch_status(url, api_key)
+    status = _fetch_status(url, api_key, may_be_gateway=True)
     if as_json:
         print(json.dumps(status, indent=2))
     else:

@@ -1,4 +1,4 @@
-"""`stagewise status`: prints a router's /status as tables in the terminal."""
+"""`stagewise status`: prints a router's or a gateway's /status as tables in the terminal."""
 
 import itertools
 import time
@@ -37,10 +37,19 @@ def show(status: _Json) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    for index, section in enumerate(_sections(status)):
+    for index, section in enumerate(_gateway_sections(status) if "routers" in status else _sections(status)):
         if index > 0:
             console.line()
         console.print(section)
+
+
+def _gateway_sections(status: _Json) -> Iterator[RenderableType]:
+    yield Text.assemble(_text(f"A gateway on Stagewise {status['version']}: "), _text(status["state"]))
+    rows = [
+        (each["url"], each["state"], ", ".join(each["models"]), each["requests"], each["error"] or "")
+        for each in status["routers"]
+    ]
+    yield _table(("router", "state", "model", "requests", "error"), rows)
 
 
 def _sections(status: _Json) -> Iterator[RenderableType]:

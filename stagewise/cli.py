@@ -20,6 +20,7 @@ from stagewise._arguments.given import MODEL_MAY_BE_KEY
 from stagewise._arguments.preparation import prepare
 from stagewise._flags.credential_flags import with_credentials, with_token
 from stagewise._flags.declaration import Topic, option
+from stagewise._flags.gateway_flags import with_gateway_settings
 from stagewise._flags.router_flags import with_router_settings, with_sizing_settings
 from stagewise._flags.shared_flags import AddressFile, Device, TensorParallelSize, Threads, address_list
 from stagewise._flags.stage_flags import StageFlags, with_stage_flags
@@ -28,6 +29,7 @@ from stagewise_proto.channels import MAX_LOCAL_STAGES, Address, is_ip
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.gateway.gateway_settings import GatewaySettings
 from stagewise_router.settings import LISTEN_BACKLOG, RouterSettings
 from stagewise_stage.group.rank_setup import RankSetup
 
@@ -127,6 +129,16 @@ def _router(
     _run_router(settings, _pin(settings, model_may_be_key), listener, _launcher.RemoteStages(addresses, spares))
 
 
+@_app.command("gateway")
+@with_gateway_settings
+def _gateway(settings: GatewaySettings) -> None:
+    """Serve every API on one port, in front of several routers. Streams go on when one of those is lost."""
+    listener = _listen(settings)
+    from stagewise_router.gateway import gateway_server
+
+    gateway_server.run(settings, listener)
+
+
 @_app.command("plan")
 @with_sizing_settings
 def _plan(
@@ -185,7 +197,7 @@ def _stage(
         _stage_process.run(flags, credentials)
 
 
-def _listen(settings: RouterSettings) -> socket.socket:
+def _listen(settings: RouterSettings | GatewaySettings) -> socket.socket:
     """Open the API's socket. This comes before anything slow, so that a busy port is reported at once."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:

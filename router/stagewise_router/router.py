@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -57,6 +58,7 @@ class Router:
     ) -> None:
         self.settings = settings
         self.metrics = Metrics(settings.model_name, self._state)
+        self._id = secrets.token_hex(8)  # By this, a gateway can tell that the router has been restarted.
         self._recent_log = RecentLog()
         self._holdups = HoldupDetector()
         self._text_folder = text_folder
@@ -131,6 +133,15 @@ class Router:
         events = list(self._recent_log.latest)
         state["images_per_prompt"] = self.settings.images_per_prompt if self.takes_images else 0
         return state | {"traffic": self.metrics.traffic(), "pace": pace, "events": events}
+
+    def describe_replica(self) -> dict[str, Any]:
+        """Return the JSON of /replica."""
+        state, requests = "starting", 0
+        if self._serving:
+            engine = self._serving.engine
+            requests = engine.scheduler.waiting + len(engine.scheduler.running)
+            state = "draining" if engine.closing else "recovering" if engine.fault else "serving"
+        return {"id": self._id, "models": self.settings.model_names, "state": state, "requests": requests}
 
     def _prepare_for_images(self, text: ModelText) -> None:
         """Read how the model sees. Whatever is wrong with that, it can still serve text."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 from collections.abc import Awaitable, Sequence
 from typing import NoReturn, Protocol
@@ -21,6 +20,7 @@ from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.descriptors import fit_to_descriptors
 from stagewise_router.api.connections.http_server import HttpServer
 from stagewise_router.api.connections.rpc_guard import RpcGuard
+from stagewise_router.control.stop_signals import STOP_SECONDS, STOP_STEP_SECONDS, StopSignals
 from stagewise_router.control.watchdog import Watchdog
 from stagewise_router.placement.sizing import DoesNotFit
 from stagewise_router.router import Router
@@ -29,36 +29,10 @@ from stagewise_router.transport.tasks import together
 
 _log = logging.getLogger(__name__)
 
-# Each step of stopping gets this long. By then every request has had its answer, and only its last bytes are left.
-_STOP_STEP_SECONDS = 1
-# The steps take at most five of those. The process is ended after this long, wherever it is stuck.
-_STOP_SECONDS = 6
 # How often to look for a stage that has exited. A restart takes seconds, so looking more often would gain little.
 _EXIT_POLL_SECONDS = 0.5
 # Keeps a stage that exits as soon as it starts from being restarted in a tight loop.
 _RESTART_PAUSE_SECONDS = 1
-
-
-class _StopSignals:
-    """Turns signals into events. The first SIGTERM asks for a drain. Ctrl-C, or a second SIGTERM, asks for a stop."""
-
-    def __init__(self, drain_timeout: float, watchdog: Watchdog) -> None:
-        self.drain = asyncio.Event()
-        self.stop = asyncio.Event()
-        self._drain_timeout = drain_timeout
-        self._watchdog = watchdog
-        self._loop = asyncio.get_running_loop()
-        self._is_first = True
-        # The loop's own signal handlers would never run if the loop were stuck.
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, self._on_signal)
-
-    def _on_signal(self, number: int, _frame: object) -> None:
-        may_drain = self._is_first and number == signal.SIGTERM
-        self._is_first = False
-        self._watchdog.exit_within(self._drain_timeout + _STOP_SECONDS if may_drain else _STOP_SECONDS)
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.drain.set if may_drain else self.stop.set)
 
 
 class StageSupplier(Protocol):
@@ -92,7 +66,7 @@ def run(settings: RouterSettings, source: pb.ModelSource, stages: StageSupplier,
     address = listener.getsockname()
 
     async def main(listener: socket.socket) -> None:
-        signals = _StopSignals(settings.drain_timeout, watchdog)
+        signals = StopSignals(settings.drain_timeout, watchdog)
         while True:
             router = Router(settings, source, text_folder, await asyncio.to_thread(stages.addresses), stages.spares())
             try:
@@ -108,12 +82,12 @@ def run(settings: RouterSettings, source: pb.ModelSource, stages: StageSupplier,
             loop.run_until_complete(main(listener))
             watchdog.exit_status = 0
         finally:
-            watchdog.exit_within(_STOP_SECONDS)
+            watchdog.exit_within(STOP_SECONDS)
             loop.run_until_complete(_cancel_other_tasks())
 
 
 async def _serve(
-    router: Router, stages: StageSupplier, listener: socket.socket, limits: ClientLimits, signals: _StopSignals
+    router: Router, stages: StageSupplier, listener: socket.socket, limits: ClientLimits, signals: StopSignals
 ) -> None:
     """Run the router and its servers until a signal or a failure, and then stop them in order."""
     settings = router.settings
@@ -141,16 +115,16 @@ async def _serve(
     work.cancel()
     await _briefly(work)
     await _briefly(router.close())
-    await http_server.close(_STOP_STEP_SECONDS)
+    await http_server.close(STOP_STEP_SECONDS)
     if rpc_server:
-        await rpc_server.stop(_STOP_STEP_SECONDS)
+        await rpc_server.stop(STOP_STEP_SECONDS)
     for task in ended:
         task.result()  # This raises the failure, if it was one that stopped the router.
 
 
 async def _briefly(step: Awaitable[object]) -> None:
     """Wait for a step of stopping, but only for a moment. Unlike a timeout, this needs no cancellation to work."""
-    await asyncio.wait([asyncio.ensure_future(step)], timeout=_STOP_STEP_SECONDS)
+    await asyncio.wait([asyncio.ensure_future(step)], timeout=STOP_STEP_SECONDS)
 
 
 async def _cancel_other_tasks() -> None:

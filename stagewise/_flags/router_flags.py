@@ -14,6 +14,7 @@ from stagewise._flags.image_flags import parse_image_limit, parse_media_domains,
 from stagewise._flags.shared_flags import (
     BackendFlag,
     DownloadDir,
+    DrainTimeout,
     ExpertParallel,
     Host,
     KernelCheck,
@@ -22,6 +23,7 @@ from stagewise._flags.shared_flags import (
     LogFormatFlag,
     Port,
     SslCertfile,
+    SslKeyfile,
     use_download_dir,
 )
 from stagewise_proto.channels import MAX_PORT
@@ -437,16 +439,7 @@ def _build_settings(
             max=1e6,
         ),
     ] = RouterSettings.recovery_timeout,
-    drain_timeout: Annotated[
-        float,
-        option(
-            "drain-timeout",
-            Topic.RECOVERY,
-            "The number of seconds that open requests get to finish after SIGTERM.",
-            min=0,
-            max=1e6,
-        ),
-    ] = RouterSettings.drain_timeout,
+    drain_timeout: DrainTimeout = RouterSettings.drain_timeout,
     log_format: LogFormatFlag = LogFormat.text,  # Its callback applies it.
     disable_log_requests: Annotated[
         bool, option("disable-log-requests", Topic.LOGS, "Log only the requests that fail.")
@@ -460,10 +453,7 @@ def _build_settings(
         ),
     ] = None,
     ssl_certfile: SslCertfile = None,
-    ssl_keyfile: Annotated[
-        Path | None,
-        option("ssl-keyfile", Topic.SECURITY, "The unencrypted private key that belongs to --ssl-certfile."),
-    ] = None,
+    ssl_keyfile: SslKeyfile = None,
     allowed_origins: Annotated[
         str,
         option(

@@ -61,6 +61,19 @@ Listen = Annotated[
 SslCertfile = Annotated[
     Path | None, option("ssl-certfile", Topic.SECURITY, "The PEM certificate with which the API is served over HTTPS.")
 ]
+SslKeyfile = Annotated[
+    Path | None, option("ssl-keyfile", Topic.SECURITY, "The unencrypted private key that belongs to --ssl-certfile.")
+]
+DrainTimeout = Annotated[
+    float,
+    option(
+        "drain-timeout",
+        Topic.RECOVERY,
+        "The number of seconds that open requests get to finish after SIGTERM.",
+        min=0,
+        max=1e6,
+    ),
+]
 Device = Annotated[
     str,
     option(

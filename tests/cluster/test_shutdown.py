@@ -18,6 +18,7 @@ import asyncio, contextlib, time
 from stagewise import cli
 cli._keep_torch_out()
 from stagewise_router import server
+from stagewise_router.control import stop_signals
 
 async def swallows_cancellations():
     while True:
@@ -35,8 +36,8 @@ async def start(self):
     await {}()
 
 server.Router.start = start
-server._STOP_SECONDS = 2
-server._STOP_STEP_SECONDS = 0.1
+server.STOP_SECONDS = stop_signals.STOP_SECONDS = 2
+server.STOP_STEP_SECONDS = 0.1
 cli.main()
 """
 LOCKED_INTERPRETER = """

@@ -93,10 +93,10 @@ class Stage(Process):
 
 
 class Server(Process):
-    """A `serve` or `router` command."""
+    """A `serve`, `router` or `gateway` command."""
 
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, "--port", 0, **options)
+    def __init__(self, *arguments, port=0, **options):
+        super().__init__(*arguments, "--port", port, **options)
         self.http = httpx.Client(timeout=200, trust_env=False, limits=httpx.Limits(max_connections=None))
 
     def __exit__(self, *_):
@@ -135,6 +135,11 @@ class Server(Process):
             )
 
         wait_for(idle)
+
+
+def gateway(routers, *flags, **options):
+    urls = ",".join(each if isinstance(each, str) else each.url for each in routers)
+    return Server("gateway", "--router", urls, *flags, **options)
 
 
 def router(model, stages, *flags, dtype="float32", **options):

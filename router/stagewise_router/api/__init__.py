@@ -9,4 +9,5 @@ A request to generate passes through these modules in turn:
 5. `generation` makes one scheduler request for each choice, with the options from `sampling_options`.
 6. `choice` turns each choice's tokens into one stream of events: text, reasoning and tool calls.
 7. A `reply` sends those. `choices_reply` uses `serializers`, and `parts_reply` a writer of `parts` for its API.
+8. If the request came from a gateway, `relay/` frames the reply, and journals it so that another router can resume it.
 """

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from stagewise_proto import VERSION
 from stagewise_router.api import dashboard
 from stagewise_router.api.access import key_of
-from stagewise_router.api.anthropic.anthropic_errors import anthropic_error
-from stagewise_router.api.anthropic.anthropic_routes import MESSAGES_PATH, add_anthropic_routes
+from stagewise_router.api.anthropic.anthropic_errors import error_response
+from stagewise_router.api.anthropic.anthropic_routes import add_anthropic_routes
 from stagewise_router.api.api_errors import EXPECTED_ERRORS, translate
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.generation_routes import add_generation_routes
@@ -76,4 +76,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
         failure = missing_route(request.method, path, error.status_code)
     else:
         failure = translate(error)
-    return failure.response(anthropic_error(failure) if path.startswith(MESSAGES_PATH) else None)
+    return error_response(failure, path)

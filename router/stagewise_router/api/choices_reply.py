@@ -1,6 +1,5 @@
 """The reply of completions and chat completions: some choices, sent as chunks or whole."""
 
-import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from starlette.responses import Response, StreamingResponse
@@ -9,16 +8,17 @@ from starlette.types import Receive, Scope, Send
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json
 from stagewise_router.api.choice import Choice, Piece, PieceCollector
+from stagewise_router.api.connections.responding import KEEP_ALIVE, more_body
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.json_blocks import json_fragments, next_block, to_json
-from stagewise_router.api.reply import Reply, more_body
+from stagewise_router.api.reply import Reply
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 from stagewise_router.api.serializers import ChatSerializer, CompletionSerializer, Serializer
-from stagewise_router.engine.streams import TokenStream
+from stagewise_router.engine.streams import TokenSource
 
 _Pieces = Sequence[tuple[Choice, Piece]]
 
-_KEEP_ALIVE = b": keep-alive\n\n"  # A comment, sent because proxies and clients give up on a silent connection.
 _EVENT_START, _EVENT_END = b"data: ", b"\n\n"
 _DONE = b"data: [DONE]\n\n"
 _MOST_ENTRIES_ON_LOOP = 1024  # This many logprobs take about 2 ms to serialize. More are left to a thread.
@@ -27,23 +27,25 @@ _MOST_ENTRIES_ON_LOOP = 1024  # This many logprobs take about 2 ms to serialize.
 class ChoicesReply(Reply):
     """Sends what a `Serializer` makes of a generation's choices."""
 
-    def __init__(self, generation: Generation, body: ChatBody | CompletionBody, model: str, request_id: str) -> None:
-        super().__init__(generation, body.stream, request_id)
+    def __init__(
+        self, generation: Generation, body: ChatBody | CompletionBody, model: str, identity: ReplyIdentity
+    ) -> None:
+        super().__init__(generation, body.stream, identity)
         self._serializer: Serializer
         if isinstance(body, ChatBody):
-            self._serializer = ChatSerializer(generation.text, body)
+            self._serializer = ChatSerializer(generation.text, body, identity)
         else:
             self._serializer = CompletionSerializer(generation.text, body)
         self._stream_options = body.stream_options
         # The fields that a whole reply and every chunk of a stream begin with.
         self._envelope = {
-            "id": f"{self._serializer.id_prefix}-{request_id}",
+            "id": f"{self._serializer.id_prefix}-{identity.request_id}",
             "object": self._serializer.chunk_object if body.stream else self._serializer.whole_object,
-            "created": int(time.time()),
+            "created": identity.created,
             "model": model,
         }
 
-    async def _collect(self, stream: TokenStream) -> _Pieces:
+    async def _collect(self, stream: TokenSource) -> _Pieces:
         """Wait for every choice to finish, and return all the output of each as one piece."""
         choices = self.generation.choices
         collectors = [self._new_collector() for _ in choices]
@@ -52,7 +54,7 @@ class ChoicesReply(Reply):
                 collectors[choice.index].add(piece)
         return [(choice, collectors[choice.index].joined()) for choice in choices]
 
-    async def _whole_response(self, stream: TokenStream) -> Response:
+    async def _whole_response(self, stream: TokenSource) -> Response:
         """Return the response to a request that is not streamed. A long one is serialized while it is being sent."""
         outputs = await self._collect(stream)
         choices = (self._serializer.serialize(choice, output, streamed=False) for choice, output in outputs)
@@ -62,7 +64,7 @@ class ChoicesReply(Reply):
             return _BlockResponse(self._blocks(json_fragments(reply)), media_type="application/json")
         return Response(to_json(reply), media_type="application/json")
 
-    async def _send_events(self, stream: TokenStream, send: Send) -> bytes:
+    async def _send_events(self, stream: TokenSource, send: Send) -> bytes:
         """Send each piece as a server-sent event as soon as it is ready."""
         async for pieces in self._sendable_pieces(stream):
             await self._send_chunks(pieces, send)
@@ -73,7 +75,7 @@ class ChoicesReply(Reply):
     def _error_events(self, error: ApiError) -> bytes:
         return _event(error.body) + _DONE
 
-    def _sendable_pieces(self, stream: TokenStream) -> AsyncIterator[_Pieces]:
+    def _sendable_pieces(self, stream: TokenSource) -> AsyncIterator[_Pieces]:
         pieces = self.generation.pieces(stream)
         if any(map(self.generation.awaits_scores, self.generation.choices)):
             return self._held_until_scored(pieces)
@@ -110,7 +112,7 @@ class ChoicesReply(Reply):
             _event(common | chunk_fields(choice) | {"choices": [serialize(choice, piece, streamed=True)]})
             for choice, piece in pieces
         ]
-        await send(more_body(b"".join(events) or _KEEP_ALIVE))
+        await send(more_body(b"".join(events) or KEEP_ALIVE))
 
     def _chunk_usage(self) -> Json:
         """Return the field `usage` of a chunk that has a choice. It is null if only the last chunk is to have it."""

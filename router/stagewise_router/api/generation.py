@@ -11,7 +11,7 @@ from stagewise_router.api.prompt_checks import packed_prompt
 from stagewise_router.api.prompts import Prepared
 from stagewise_router.api.sampling_options import sampling_params
 from stagewise_router.api.schemas import ChatBody, CompletionBody
-from stagewise_router.engine.streams import TokenStream
+from stagewise_router.engine.streams import TokenSource
 from stagewise_router.engine.wire import Token
 from stagewise_router.requests.request import Request
 from stagewise_router.router import Serving
@@ -65,15 +65,31 @@ class Generation:
 
     def _give_matchers(self, source: str) -> None:
         matcher = self.text.grammars.compile(source)
+        matchers = [matcher, *(matcher.copy() for _ in self.choices[1:])]
+        for choice, own_matcher in zip(self.choices, matchers, strict=True):
+            request = choice.request
+            request.grammar = own_matcher
+            if len(request.tokens) > request.prompt_tokens and not request.finish_reason:  # It has been resumed.
+                own_matcher.accept_all(request.tokens[request.prompt_tokens :])
+
+    @property
+    def scores_prompts(self) -> bool:
+        """Whether the reply has logprobs for its prompts."""
+        return self.choices[0].request.sampling.prompt_logprobs is not None
+
+    def score_prompts_again(self) -> None:
+        """Have each choice that is yet to begin score its own prompt. The one that did so may have finished."""
+        alternatives = self.choices[0].request.sampling.prompt_logprobs
         for choice in self.choices:
-            choice.request.grammar = matcher.copy() if choice.index else matcher
+            if alternatives is not None and len(choice.request.tokens) == choice.request.prompt_tokens:
+                choice.request.score_prompt(alternatives)
 
     def awaits_scores(self, choice: Choice) -> bool:
         """Say whether the choice's prompt is still being scored. Its first choice does that for all of them."""
         scorer = self.choices[choice.index - choice.index % self._choices_per_prompt]
         return scorer.request.sampling.prompt_logprobs is not None and not (scorer.generated or scorer.finished)
 
-    async def pieces(self, stream: TokenStream) -> AsyncIterator[list[tuple[Choice, Piece]]]:
+    async def pieces(self, stream: TokenSource) -> AsyncIterator[list[tuple[Choice, Piece]]]:
         """Yield the choices' new pieces whenever tokens arrive, until every choice has finished.
 
         A slow reader gets fewer and longer pieces. An empty list means that no token has come for a while.

@@ -7,27 +7,28 @@ from stagewise_router.api.http_input import openapi_body
 from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 
 
 def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
     """Add the routes for completions and chat completions."""
 
-    def parse(schema: type[ChatBody | CompletionBody], data: bytes, request_id: str) -> ParsedRequest[Reply]:
+    def parse(schema: type[ChatBody | CompletionBody], data: bytes, identity: ReplyIdentity) -> ParsedRequest[Reply]:
         """Parse a body, and say how to prepare its reply. The reply keeps no hold on the body."""
         body = intake.parse(schema, data)
 
         def new_reply(images: ShownImages | None) -> Reply:
             generation, headers = intake.new_generation(body, images=images)
-            reply = ChoicesReply(generation, body, intake.router.settings.model_name, request_id)
+            reply = ChoicesReply(generation, body, intake.router.settings.model_name, identity)
             reply.extra_headers |= headers
             return reply
 
         return ParsedRequest(body, new_reply)
 
     async def answer(request: Request, schema: type[ChatBody | CompletionBody]) -> Response:
-        async def prepare(data: bytes, request_id: str) -> Reply:
-            return await intake.with_images(len(data), lambda: parse(schema, data, request_id))
+        async def prepare(data: bytes, identity: ReplyIdentity) -> Reply:
+            return await intake.with_images(len(data), lambda: parse(schema, data, identity))
 
         return await intake.admit(request, prepare)
 

@@ -1,5 +1,6 @@
 """Takes a request from its bytes to a generation that is ready to run, with none of that work on the event loop."""
 
+import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Generic, TypeVar
 
 from fastapi import Request
 
+from stagewise_proto.v1.journal_pb2 import Journal
 from stagewise_router.api import prompts
 from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
@@ -15,7 +17,10 @@ from stagewise_router.api.ignored_fields import IgnoredFields
 from stagewise_router.api.messages import ChatFields
 from stagewise_router.api.prompt_checks import check_output_room, context_exceeded
 from stagewise_router.api.prompts import ShownImages
+from stagewise_router.api.relay.journals import journal_length, parse_journal
+from stagewise_router.api.relay.resumption import resume
 from stagewise_router.api.reply import Reply
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody, SamplingFields
 from stagewise_router.engine.streams import request_id
 from stagewise_router.router import Router
@@ -49,12 +54,19 @@ class Intake:
         """The context length."""
         return self.router.serving().engine.pipeline.max_model_len
 
-    async def admit(self, request: Request, new_reply: Callable[[bytes, str], Awaitable[Reply]]) -> Reply:
-        """Receive a request that generates, and return the reply that `new_reply` makes from its body and its id."""
+    async def admit(self, request: Request, new_reply: Callable[[bytes, ReplyIdentity], Awaitable[Reply]]) -> Reply:
+        """Receive a request that generates, and return the reply that `new_reply` makes from its body."""
         # If the ring cannot serve or the queue is full, refuse the request before any time goes into its body.
         self.router.serving().engine.check_room()
-        async with receive_body(request) as data:
-            reply = await new_reply(data, request_id(request.headers.get("x-request-id")))
+        journal_bytes = journal_length(request.headers)
+        journal = None if journal_bytes is None else Journal()
+        async with receive_body(request, extra_bytes=journal_bytes or 0) as data:
+            if journal_bytes:
+                journal = await self.on_thread(journal_bytes, functools.partial(parse_journal, data[:journal_bytes]))
+                data = data[journal_bytes:]
+            reply = await new_reply(data, ReplyIdentity(request_id(request.headers.get("x-request-id")), journal))
+            if journal and journal_bytes:
+                await self.on_thread(journal_bytes, functools.partial(resume, reply.generation, journal))
             await reply.generation.compile_grammar()
         return reply
 

@@ -8,6 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stagewise_proto import VERSION
 from stagewise_router.api.body import Json
+from stagewise_router.api.relay.relay_frames import REPLICA_PATH
+from stagewise_router.api.relay.resumption import vocabulary_digest
 from stagewise_router.router import Router
 
 _TIMELINE_STEPS = 128  # The dashboard fetches this many every second, and draws the last few trips round the ring.
@@ -37,6 +39,15 @@ def add_probe_routes(routes: APIRouter, router: Router) -> None:
         """Answer 200 while the whole ring can serve, and otherwise 503 with the cause."""
         router.check_health()
         return {"status": "ok"}
+
+    @routes.get(REPLICA_PATH)
+    async def replica() -> Json:
+        """Tell a gateway which model this router serves, whether it can now, and how busy it is."""
+        report = router.describe_replica()
+        if report["state"] != "starting":
+            serving = router.serving()
+            report["vocabulary"] = vocabulary_digest(serving.engine, serving.text).hex()
+        return report
 
     @routes.get("/version")
     async def version() -> Json:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stagewise_router.api.body import Json
 from stagewise_router.api.choice import Choice, Piece
-from stagewise_router.api.random_ids import new_id
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody, GenerationBody
 from stagewise_router.engine.wire import Token
 from stagewise_router.requests.request import Request, ScoredToken
@@ -189,8 +189,9 @@ class ChatSerializer(Serializer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, text: ModelText, body: ChatBody) -> None:
+    def __init__(self, text: ModelText, body: ChatBody, identity: ReplyIdentity) -> None:
         super().__init__(text, body, body.top_logprobs if body.logprobs else None, echo=False)
+        self._identity = identity
         self._include_reasoning = body.include_reasoning
         self._uses_functions = bool(body.functions)  # If so, a call has OpenAI's older form.
         self._calls_started = Counter[int]()  # By choice, in a stream.
@@ -209,7 +210,7 @@ class ChatSerializer(Serializer):
     def _choice_fields(self, choice: Choice, piece: Piece, streamed: bool, is_first: bool) -> Json:
         content = piece.text()
         reasoning = piece.text("reasoning") if self._include_reasoning else ""
-        calls = self._call_deltas(choice, piece) if streamed else _complete_calls(piece)
+        calls = self._call_deltas(choice, piece) if streamed else _complete_calls(piece, self._identity)
         message: Json = {"role": "assistant"} if is_first else {}
         if content or not (calls or reasoning):
             message["content"] = content
@@ -234,7 +235,7 @@ class ChatSerializer(Serializer):
         deltas: list[Json] = []
         for kind, text in piece.events:
             if kind == "call_start":
-                deltas.append({"index": self._calls_started[choice.index]} | _new_call(text))
+                deltas.append({"index": self._calls_started[choice.index]} | _new_call(text, self._identity))
                 self._calls_started[choice.index] += 1
             elif kind == "arguments":
                 if not deltas:  # The call started in an earlier piece.
@@ -251,13 +252,13 @@ class ChatSerializer(Serializer):
         return {"token": self._token_name(token_id), "logprob": max(logprob, _MIN_LOGPROB), "bytes": token_bytes}
 
 
-def _complete_calls(piece: Piece) -> list[Json]:
+def _complete_calls(piece: Piece, identity: ReplyIdentity) -> list[Json]:
     """Return the tool calls of a whole reply, leaving out any that did not reach its end."""
     complete = []
     call: Json = {}
     for kind, text in piece.events:
         if kind == "call_start":
-            call = _new_call(text)
+            call = _new_call(text, identity)
         elif kind == "arguments":
             call["function"]["arguments"] += text
         elif kind == "call_end":
@@ -265,5 +266,5 @@ def _complete_calls(piece: Piece) -> list[Json]:
     return complete
 
 
-def _new_call(name: str) -> Json:
-    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": ""}}
+def _new_call(name: str, identity: ReplyIdentity) -> Json:
+    return {"id": identity.new_id("call"), "type": "function", "function": {"name": name, "arguments": ""}}

@@ -39,7 +39,7 @@ class Directory:
     def stages(self) -> list[Address]:
         """Ask DNS again about the entries that name several stages, and return all stages in order."""
         for entry, known in self._pools.items():
-            if ips := _resolve(entry.host):  # With no answer we keep what we knew, since DNS itself may be down.
+            if ips := resolve(entry.host):  # With no answer we keep what we knew, since DNS itself may be down.
                 self._pools[entry] = {ip: known.get(ip) or _own_name(ip) for ip in ips}
         addresses = []
         for entry in self.entries:
@@ -52,7 +52,7 @@ class Directory:
 
     def _names_several(self, entry: Address) -> bool:
         """Say whether a name stands for several stages. A host with two network cards has two addresses, but is one."""
-        ips = _resolve(entry.host)
+        ips = resolve(entry.host)
         if len(ips) < 2:
             return False
         first, *others = (Address(ip, entry.port) for ip in ips)
@@ -67,7 +67,7 @@ class Directory:
             return None
 
 
-def _resolve(host: str) -> set[str]:
+def resolve(host: str) -> set[str]:
     """Return a name's IPv4 addresses, or else its IPv6 ones. Taking both would count each host twice."""
     try:
         answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -86,7 +86,7 @@ def _own_name(ip: str) -> str:
         name, _, _ = socket.gethostbyaddr(ip)
     except OSError:
         return ip
-    return name if _resolve(name) == {ip} else ip
+    return name if resolve(name) == {ip} else ip
 
 
 def _natural_order(host: str) -> list[str]:

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from typing import Protocol
 
 from stagewise_router.engine.wire import Token
 from stagewise_router.requests.request import Request
@@ -15,6 +16,8 @@ from stagewise_router.telemetry.recent_log import REQUEST_LOG
 _log = logging.getLogger(REQUEST_LOG)
 _SAFE_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 _MOST_TOKENS_TAKEN = 128  # Turning this many into text and JSON takes the event loop a few milliseconds at most.
+
+Batch = list[tuple[Request, Token]]  # Some tokens of one reply's choices, in the order in which they came.
 
 
 def request_id(given: str | None) -> str:
@@ -32,6 +35,16 @@ class Overloaded(Exception):
 
 class GenerationFailed(Exception):
     """One request went wrong, and no other."""
+
+
+class TokenSource(Protocol):
+    """Gives a reply its tokens and its time, which are all that it depends on once it has begun."""
+
+    async def take(self) -> Batch:
+        """Wait for tokens. An empty batch means that none has come for a while."""
+
+    def clock(self) -> float:
+        """Return the time in seconds, from any start."""
 
 
 class TokenStream:
@@ -67,7 +80,10 @@ class TokenStream:
             self._changed.set()
         self._quiet_since_tick = True
 
-    async def take(self) -> list[tuple[Request, Token]]:
+    def clock(self) -> float:
+        return time.monotonic()
+
+    async def take(self) -> Batch:
         """Wait for tokens, and return the oldest ones. An empty list means that the stream has been quiet."""
         if self._tokens:
             await asyncio.sleep(0)  # A reader that has fallen behind must not keep the event loop to itself.

@@ -149,6 +149,16 @@ class Request:
         other.shared = self.shared
         return other
 
+    def resume(self, seed: int, output: Iterable[int], finish_reason: FinishReason | None) -> None:
+        """Take over from another router's request, which had this seed and had generated this much."""
+        self.sampling = replace(self.sampling, seed=seed)
+        self.tokens.extend(output)
+        self.finish_reason = finish_reason
+
+    def score_prompt(self, alternatives: int) -> None:
+        """Make this request score its prompt, with this many alternatives for each token."""
+        self.sampling = replace(self.sampling, prompt_logprobs=alternatives)
+
     def shorten(self, limit: int) -> None:
         """Lower `max_tokens` if need be, so that prompt and output together have at most `limit` tokens."""
         self.sampling = replace(self.sampling, max_tokens=min(self.sampling.max_tokens, limit - self.prompt_tokens))
@@ -171,7 +181,7 @@ class Request:
     def record_cache_hit(self, tokens: int) -> None:
         """Note how many tokens came from the prefix cache, each time that the request is admitted."""
         if self.cached_tokens is None:
-            self.cached_tokens = tokens
+            self.cached_tokens = min(tokens, self.prompt_tokens - 1)  # A resumed one may find its output too.
         elif len(self.tokens) == self.prompt_tokens:  # A hit that was lost before the first token saved nothing.
             self.cached_tokens = min(self.cached_tokens, tokens)
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import llguidance
 import numpy as np
@@ -48,6 +48,12 @@ class GrammarMatcher:
     def accept(self, token: int) -> None:
         """Advance past a sampled token, and compute the mask for the next one."""
         self._matcher.consume_token(token)
+        self.mask = self._matcher.compute_bitmask()
+
+    def accept_all(self, tokens: Iterable[int]) -> None:
+        """Advance past the tokens that another router has generated. Only the last needs a mask."""
+        for token in tokens:
+            self._matcher.consume_token(token)
         self.mask = self._matcher.compute_bitmask()
 
     def forced(self) -> Guess | None:

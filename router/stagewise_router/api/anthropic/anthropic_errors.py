@@ -2,8 +2,12 @@
 
 from typing import Final
 
+from starlette.responses import Response
+
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json
+
+MESSAGES_PATH = "/v1/messages"
 
 _TYPE_OF_STATUS: Final = {
     401: "authentication_error",
@@ -14,6 +18,11 @@ _TYPE_OF_STATUS: Final = {
     500: "api_error",
     503: "overloaded_error",
 }
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    """Return the response that reports an error, in the shape that the clients of a route expect."""
+    return error.response(anthropic_error(error) if path.startswith(MESSAGES_PATH) else None)
 
 
 def anthropic_error(error: ApiError) -> Json:

@@ -5,14 +5,14 @@ from fastapi.responses import JSONResponse
 
 from stagewise_router.api.anthropic.anthropic_body import MessagesBody
 from stagewise_router.api.anthropic.anthropic_chat import as_chat
+from stagewise_router.api.anthropic.anthropic_errors import MESSAGES_PATH
 from stagewise_router.api.anthropic.message_writer import MessageWriter
 from stagewise_router.api.http_input import openapi_body, receive_body
 from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.parts_reply import PartsReply
 from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
-
-MESSAGES_PATH = "/v1/messages"
+from stagewise_router.api.reply_identity import ReplyIdentity
 
 
 def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
@@ -22,8 +22,8 @@ def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
     async def create_message(request: Request) -> Response:
         """Write the assistant's next message in a conversation, as Anthropic's Messages API does."""
 
-        async def prepare(data: bytes, request_id: str) -> Reply:
-            return await intake.with_images(len(data), lambda: _parse_for_reply(intake, data, request_id))
+        async def prepare(data: bytes, identity: ReplyIdentity) -> Reply:
+            return await intake.with_images(len(data), lambda: _parse_for_reply(intake, data, identity))
 
         return await intake.admit(request, prepare)
 
@@ -34,15 +34,15 @@ def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
             return await intake.with_images(len(data), lambda: _parse_for_count(intake, data))
 
 
-def _parse_for_reply(intake: Intake, data: bytes, request_id: str) -> ParsedRequest[Reply]:
+def _parse_for_reply(intake: Intake, data: bytes, identity: ReplyIdentity) -> ParsedRequest[Reply]:
     body = intake.parse(MessagesBody, data)
     chat = as_chat(body, intake.router.serving().text.renderer)
 
     def new_reply(images: ShownImages | None) -> Reply:
         generation, headers = intake.new_generation(chat, body, images)
-        writer = MessageWriter(generation.choices[0], body, intake.router.settings.model_name)
-        reply = PartsReply(generation, writer, body.stream, request_id)
-        reply.extra_headers |= headers | {"request-id": request_id}
+        writer = MessageWriter(generation.choices[0], identity, body, intake.router.settings.model_name)
+        reply = PartsReply(generation, writer, body.stream, identity)
+        reply.extra_headers |= headers | {"request-id": identity.request_id}
         return reply
 
     return ParsedRequest(chat, new_reply)

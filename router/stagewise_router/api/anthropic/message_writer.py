@@ -8,19 +8,20 @@ from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json, json_object
 from stagewise_router.api.choice import Choice
 from stagewise_router.api.parts import PartWriter, TextKind
-from stagewise_router.api.random_ids import new_id
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.sealed_text import seal
 
 
 class MessageWriter(PartWriter):
     """Makes one content block of each part. Reasoning that the request did not ask for is dropped."""
 
-    def __init__(self, choice: Choice, body: MessagesBody, model: str) -> None:
+    def __init__(self, choice: Choice, identity: ReplyIdentity, body: MessagesBody, model: str) -> None:
         self._choice = choice
+        self._identity = identity
         self._max_tokens = body.max_tokens
         self._has_thinking_blocks = body.wants_reasoning
         self._displays_thinking = body.wants_reasoning and body.thinking.display != "omitted"
-        self._envelope = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
+        self._envelope = {"id": self._identity.new_id("msg"), "type": "message", "role": "assistant", "model": model}
         self._content: list[Json] = []  # The finished blocks.
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
@@ -56,7 +57,7 @@ class MessageWriter(PartWriter):
             yield from self.add_text("content", text)
             yield from self.close_text("content", text, is_cut_short=False)
             return
-        block: Json = {"type": "tool_use", "id": new_id("toolu"), "name": name}
+        block: Json = {"type": "tool_use", "id": self._identity.new_id("toolu"), "name": name}
         yield self._block_start(block | {"input": {}})
         yield self._block_delta("input_json_delta", partial_json=arguments)
         yield self._block_stop(block | {"input": parsed})

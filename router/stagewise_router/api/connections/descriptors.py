@@ -15,11 +15,15 @@ _CLIENTS_SHARE = 0.75  # The rest are for the stages' connections, files and chi
 
 
 def fit_to_descriptors(limits: ClientLimits, settings: RouterSettings) -> ClientLimits:
-    """Raise the soft limit on descriptors, and return `limits` with as many connections as that allows."""
+    """Return `limits` with as many connections as a router needs, as far as its descriptors allow."""
     # Every request that the router admits needs a connection, and so do those that it has to refuse meanwhile.
     http = max(limits.http_connections, 2 * (settings.max_num_seqs + settings.max_queued_requests))
     rpc = 0 if settings.grpc_port is None else limits.rpc_connections
+    return share_descriptors(limits, http, rpc)
 
+
+def share_descriptors(limits: ClientLimits, http: int, rpc: int) -> ClientLimits:
+    """Raise the soft limit on descriptors, and return `limits` with these numbers of connections if they fit."""
     wanted = max(_MIN_WANTED_DESCRIPTORS, math.ceil((http + rpc) / _CLIENTS_SHARE))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     descriptors = max(soft, min(hard, wanted))

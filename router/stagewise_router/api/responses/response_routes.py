@@ -11,8 +11,9 @@ from stagewise_router.api.intake import Intake, ParsedRequest
 from stagewise_router.api.parts_reply import PartsReply
 from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.responses.input_items import MoreToolsItem
-from stagewise_router.api.responses.response_history import ResponseHistory
+from stagewise_router.api.responses.response_history import ResponseHistory, unpack_items
 from stagewise_router.api.responses.response_store import ResponseStore
 from stagewise_router.api.responses.response_tools import FlatTool, flatten
 from stagewise_router.api.responses.response_writer import ResponseWriter
@@ -25,18 +26,19 @@ def add_response_routes(routes: APIRouter, intake: Intake) -> None:
     store = ResponseStore()
     api_keys = intake.router.settings.api_keys
 
-    async def read(request: Request, data: bytes) -> tuple[ResponsesBody, ResponseHistory]:
+    async def read(request: Request, data: bytes, packed_items: bytes = b"") -> tuple[ResponsesBody, ResponseHistory]:
         body = await intake.on_thread(len(data), lambda: intake.parse(ResponsesBody, data))
-        return body, ResponseHistory(store, key_of(request, api_keys), body, intake.max_model_len)
+        brought = await intake.on_thread(len(packed_items), lambda: unpack_items(packed_items)) if packed_items else []
+        return body, ResponseHistory(store, key_of(request, api_keys), body, intake.max_model_len, brought)
 
     @routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesBody))
     async def create_response(request: Request) -> Response:
         """Write the assistant's next items in a conversation, as OpenAI's Responses API does."""
 
-        async def prepare(data: bytes, request_id: str) -> Reply:
-            body, history = await read(request, data)
+        async def prepare(data: bytes, identity: ReplyIdentity) -> Reply:
+            body, history = await read(request, data, identity.stored_items)
             size = len(data) + history.stored_bytes
-            return await intake.with_images(size, lambda: _parse_for_reply(intake, body, history, request_id))
+            return await intake.with_images(size, lambda: _parse_for_reply(intake, body, history, identity))
 
         return await intake.admit(request, prepare)
 
@@ -71,15 +73,18 @@ def _translate(body: ResponsesBody, history: ResponseHistory) -> tuple[ChatBody,
 
 
 def _parse_for_reply(
-    intake: Intake, body: ResponsesBody, history: ResponseHistory, request_id: str
+    intake: Intake, body: ResponsesBody, history: ResponseHistory, identity: ReplyIdentity
 ) -> ParsedRequest[Reply]:
+    if identity.journal is not None:
+        identity.stored_items = history.pack_stored_items()
     chat, tools = _translate(body, history)
 
     def new_reply(images: ShownImages | None) -> Reply:
         generation, headers = intake.new_generation(chat, body, images)
         echo = {"model": intake.router.settings.model_name} | body.echo(generation.text.defaults)
-        writer = ResponseWriter(generation.choices[0], echo, tools, body.wants_sealed_reasoning, history.add_response)
-        reply = PartsReply(generation, writer, body.stream, request_id)
+        choice = generation.choices[0]
+        writer = ResponseWriter(choice, identity, echo, tools, body.wants_sealed_reasoning, history.add_response)
+        reply = PartsReply(generation, writer, body.stream, identity)
         reply.extra_headers |= headers
         return reply
 

@@ -44,6 +44,8 @@ class _Shelf:
     size: int = 0
 
     def add(self, response: StoredResponse) -> None:
+        if response.id in self.responses:  # A gateway has resumed it here, having missed its end.
+            self.remove(response.id)
         self.responses[response.id] = response
         for item in response.items:
             if item.id:

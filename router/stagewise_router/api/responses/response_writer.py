@@ -8,7 +8,7 @@ from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json, json_object
 from stagewise_router.api.choice import Choice
 from stagewise_router.api.parts import PartWriter, TextKind
-from stagewise_router.api.random_ids import new_id
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.responses.response_tools import CUSTOM_ARGUMENT, FlatTool
 from stagewise_router.api.sealed_text import seal
 
@@ -23,12 +23,14 @@ class ResponseWriter(PartWriter):
     def __init__(
         self,
         choice: Choice,
+        identity: ReplyIdentity,
         echo: Json,
         tools: Mapping[str, FlatTool],
         seals_reasoning: bool,
         on_end: Callable[[Json], None],
     ) -> None:
         self._choice = choice
+        self._identity = identity
         self._tools = tools
         self._seals_reasoning = seals_reasoning
         self._on_end = on_end
@@ -36,9 +38,9 @@ class ResponseWriter(PartWriter):
         self._output: list[Json] = []  # The finished items.
         self._item_id = ""  # The id of the item under way.
         self._response: Json = {
-            "id": new_id("resp"),
+            "id": self._identity.new_id("resp"),
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": identity.created,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -50,7 +52,7 @@ class ResponseWriter(PartWriter):
         yield self._event("in_progress", response=self.whole())
 
     def open_text(self, kind: TextKind) -> Iterator[Json]:
-        self._item_id = new_id("rs" if kind == "reasoning" else "msg")
+        self._item_id = self._identity.new_id("rs" if kind == "reasoning" else "msg")
         yield self._item_added(self._text_item(kind, [], "in_progress"))
         yield self._item_event("content_part.added", content_index=0, part=_text_part(kind, ""))
 
@@ -72,8 +74,8 @@ class ResponseWriter(PartWriter):
             kind, id_prefix, field, text = "custom_tool_call", "ctc", "input", _custom_input(arguments)
         else:
             kind, id_prefix, field, text = "function_call", "fc", "arguments", arguments
-        self._item_id = new_id(id_prefix)
-        item = {"id": self._item_id, "type": kind, "call_id": new_id("call"), "name": tool.name}
+        self._item_id = self._identity.new_id(id_prefix)
+        item = {"id": self._item_id, "type": kind, "call_id": self._identity.new_id("call"), "name": tool.name}
         if tool.namespace:
             item["namespace"] = tool.namespace
         yield self._item_added(item | {field: "", "status": "in_progress"})

@@ -1,0 +1,86 @@
+"""Remembers what has happened to one request on each router, and decides where it may still go."""
+
+import time
+from collections.abc import Sequence
+
+from stagewise_router.api.api_errors import ApiError
+from stagewise_router.gateway.replica import Replica, ReplicaState
+
+# These two count since the request's latest token. A request that kills routers must not be taken to one after another.
+_MOST_ROUTERS_LOST = 3
+_MOST_ATTEMPTS_LOST = 20  # A router that lives on may lose connections, too.
+_BUSY_SECONDS = 1  # A router whose queue is full is asked again after this long.
+
+
+class Itinerary:
+    """The routers that one request has tried."""
+
+    def __init__(self, recovery_timeout: float) -> None:
+        self._recovery_timeout = recovery_timeout
+        self._last_progress = time.monotonic()
+        self._period = 0  # That of the present router, when the request was sent to it.
+        self._router_id = ""
+        self._refusals: dict[Replica, int] = {}  # The period in which each has refused. In the next, it may not.
+        self._busy_until: dict[Replica, float] = {}
+        self._lost_routers: list[str] = []  # The id of the router, for each attempt that was lost.
+
+    def candidates(self, replicas: Sequence[Replica]) -> list[Replica]:
+        """Return the routers that the request may go to now. One that is recovering queues it, and so comes last."""
+        now = time.monotonic()
+        willing = [
+            replica
+            for replica in replicas
+            if not (replica.is_doubted or self._has_refused(replica) or now < self._busy_until.get(replica, now))
+        ]
+        serving = [replica for replica in willing if replica.state is ReplicaState.SERVING]
+        return serving or [replica for replica in willing if replica.state is ReplicaState.RECOVERING]
+
+    def is_worth_waiting(self, replicas: Sequence[Replica], only_if_up: bool) -> bool:
+        """Say whether some router may yet become a candidate within the recovery timeout."""
+        now = time.monotonic()
+        if any(replica.is_doubted for replica in replicas):
+            return True
+        if only_if_up or now > self._last_progress + self._recovery_timeout:
+            return False
+        hopeful = (replica for replica in replicas if not self._has_refused(replica))
+        return any(now < replica.last_served + self._recovery_timeout for replica in hopeful)
+
+    def begin(self, replica: Replica) -> None:
+        """Note that the request is being sent to a router."""
+        self._period, self._router_id = replica.period, replica.id
+
+    def note_progress(self, has_tokens: bool) -> None:
+        """Note that the present router is working on the request."""
+        self._last_progress = time.monotonic()
+        if has_tokens and self._lost_routers:
+            self._lost_routers.clear()
+
+    def note_refusal(self, replica: Replica, doubt: bool = True) -> None:
+        """Note that a router will not take the request. With `doubt`, a probe finds out whether it is shutting down."""
+        self._refusals[replica] = self._period
+        if doubt:
+            replica.doubt()
+
+    def note_busy(self, replica: Replica) -> None:
+        """Note that a router has no room for the request now."""
+        self._busy_until[replica] = time.monotonic() + _BUSY_SECONDS
+        if time.monotonic() > self._last_progress + self._recovery_timeout:
+            self._refusals[replica] = self._period
+
+    def note_unreachable(self, replica: Replica) -> None:
+        """Note that the request could not even be sent to a router."""
+        self.note_busy(replica)
+        replica.doubt()
+
+    def note_loss(self, replica: Replica) -> None:
+        """Note that a router was lost with the request. Raise an error if that has happened too often."""
+        replica.doubt()
+        self._lost_routers.append(self._router_id)
+        if len(set(self._lost_routers)) >= _MOST_ROUTERS_LOST or len(self._lost_routers) >= _MOST_ATTEMPTS_LOST:
+            count = len(self._lost_routers)
+            raise ApiError(
+                f"The request lost its router {count} times in a row, and may be the cause. See their logs.", 502
+            )
+
+    def _has_refused(self, replica: Replica) -> bool:
+        return self._refusals.get(replica) == replica.period

@@ -1,0 +1,80 @@
+"""Chooses among the replicas of one model: by cached prefix, and then by load. It has no clock or network."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import xxhash
+
+from stagewise_router.gateway.prompt_outline import PromptOutline
+
+_REMEMBERED_PREFIXES = 100_000  # For each replica. They take about 12 MB.
+_RECENT_DECAY = 0.99  # Each request makes the earlier ones count this much, so that about a hundred are recent.
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """How far a replica's load may exceed the mean. The margin keeps a few requests from counting as a crowd."""
+
+    factor: float
+    margin: float
+
+    def allows(self, load: float, mean: float) -> bool:
+        return load <= self.factor * mean + self.margin
+
+
+_LIGHT = _Bound(1.1, 1)
+_BEARABLE = _Bound(1.5, 4)
+
+
+@dataclass(eq=False)
+class ReplicaUsage:
+    """What one gateway knows of one router's load and cache."""
+
+    name: str  # All gateways know the router by the same one.
+    own_requests: int = 0  # Those that are open through this gateway.
+    other_requests: int = 0  # Those of other gateways and clients, as of the latest probe.
+    recent_requests: float = 0.0
+    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # Those sent to it, least recent first.
+
+    @property
+    def requests(self) -> int:
+        return self.own_requests + self.other_requests
+
+    def match(self, outline: PromptOutline) -> int:
+        """Return how many of a prompt's prefixes this replica has been sent."""
+        return len(self.prefixes.keys() & outline.prefixes)
+
+    def remember(self, outline: PromptOutline) -> None:
+        """Note that this replica is being sent a prompt. Its shorter prefixes are forgotten last, as by a router."""
+        for prefix in reversed(outline.prefixes):
+            self.prefixes[prefix] = None
+            self.prefixes.move_to_end(prefix)
+        while len(self.prefixes) > _REMEMBERED_PREFIXES:
+            self.prefixes.popitem(last=False)
+
+
+def choose(replicas: Sequence[ReplicaUsage], outline: PromptOutline) -> ReplicaUsage:
+    """Return the replica that should get a request, and note that it does.
+
+    A new conversation goes to a lightly loaded replica, or a common system prompt would draw them all to one. A later
+    turn follows its cached prefix unless that replica is crowded. Ties go by a hash of the conversation's opening, so
+    gateways mostly agree although they share nothing.
+    """
+    mean_requests = fmean(replica.requests for replica in replicas)
+    mean_recent = fmean(replica.recent_requests for replica in replicas)
+
+    def merit(replica: ReplicaUsage) -> tuple[bool, bool, int, int]:
+        is_light = _LIGHT.allows(replica.requests, mean_requests)
+        is_light = is_light and _LIGHT.allows(replica.recent_requests, mean_recent)
+        has_room = _BEARABLE.allows(replica.requests, mean_requests)
+        tie_break = xxhash.xxh3_64_intdigest(replica.name.encode(), seed=outline.opening)
+        return has_room, outline.continues or is_light, replica.match(outline), tie_break
+
+    chosen = max(replicas, key=merit)
+    for replica in replicas:
+        replica.recent_requests *= _RECENT_DECAY
+    chosen.recent_requests += 1
+    chosen.remember(outline)
+    return chosen
