@@ -1,5 +1,6 @@
 """A reply that is cut again and again, and passes back and forth between two routers, is the one that either gives."""
 
+import contextlib
 import json
 import random
 import re
@@ -13,48 +14,52 @@ from stagewise_router.api.relay.relay_frames import JOURNAL_HEADER, FrameKind, F
 from support import scripted
 from support.cutting_proxy import CuttingProxy
 from support.processes import gateway, router
+from support.reference import TOLERANCE
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 SCRIPTS = {"19 degrees": "It is warm in 東京.", "weather?": f"Wait.{scripted.call('weather', city='Zürich')}"}
 QUESTION = [{"role": "user", "content": "weather?"}]
-FLAGS = "--served-model-name", "m", "--max-model-len", 4096, "--speculative-tokens", 0
+FLAGS = "--served-model-name", "m", "--max-model-len", 1024, "--speculative-tokens", 0
 ID = re.compile(r"\b([a-z]+)_[0-9a-f]{24}\b")
+VARYING = re.compile(r'"(created|created_at|completed_at|cached_tokens|(cache_read_)?input_tokens)": [\d.]+')
+
+
+@contextlib.contextmanager
+def cutting_gateway(model, stages):
+    """Yield a gateway whose only router is the proxy, which has two behind it."""
+    with router(model, stages[:1], *FLAGS) as first, router(model, stages[1:], *FLAGS) as second:
+        routers = first.ready(), second.ready()
+        with CuttingProxy([each.url for each in routers]) as proxy, gateway([proxy.url]) as server:
+            server.proxy, server.routers = proxy, routers
+            yield server.ready()
 
 
 @pytest.fixture(scope="module")
-def routers(tmp_path_factory, stages):
-    model = scripted.build(tmp_path_factory.mktemp("scripted"), SCRIPTS)
-    with router(model, stages[:1], *FLAGS) as first, router(model, stages[1:3], *FLAGS) as second:
-        yield first.ready(), second.ready()
+def reciting(tmp_path_factory, stages):
+    with cutting_gateway(scripted.build(tmp_path_factory.mktemp("scripted"), SCRIPTS), stages[:2]) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
-def cut(routers):
-    """A gateway whose only router is the proxy."""
-    with CuttingProxy([each.url for each in routers]) as proxy, gateway([proxy.url]) as server:
-        server.proxy = proxy
-        yield server.ready()
+def sampling(model, stages):
+    with cutting_gateway(model, stages[2:]) as server:
+        yield server
 
 
-def comparable(reply):
+def comparable(reply, number=float):
     """Return a reply without what differs from run to run. Its ids are numbered, so that their reuse still shows."""
-    numbers = {}
-    text = ID.sub(lambda match: f"{match[1]}_{numbers.setdefault(match[0], len(numbers))}", json.dumps(reply))
-    text = re.sub(
-        r'"(created|created_at|completed_at|cached_tokens|(cache_read_)?input_tokens)": [\d.]+', '"": 0', text
-    )
-    return json.loads(
-        re.sub(r"cmpl-\w+", "cmpl", text), parse_float=lambda digits: pytest.approx(float(digits), abs=1e-3)
-    )
+    ids = {}
+    text = ID.sub(lambda match: f"{match[1]}_{ids.setdefault(match[0], len(ids))}", json.dumps(reply))
+    text = VARYING.sub('"varying": 0', text)
+    return json.loads(re.sub(r"cmpl-\w+", "cmpl", text), parse_float=number)
 
 
-def assert_same_when_cut(ask, routers, cut, least_cuts=3):
-    before = len(cut.proxy.journals)
-    resumed = ask(cut)
-    assert len(cut.proxy.journals) - before >= least_cuts
-    assert comparable(resumed) == json.loads(
-        json.dumps(comparable(ask(routers[0])), default=lambda each: each.expected)
-    )
+def assert_same_when_cut(ask, server, least_cuts=3):
+    before = len(server.proxy.journals)
+    resumed = ask(server)
+    assert len(server.proxy.journals) - before >= least_cuts, resumed
+    direct = ask(server.routers[0])
+    assert comparable(resumed) == comparable(direct, lambda digits: pytest.approx(float(digits), abs=TOLERANCE))
     return resumed
 
 
@@ -64,7 +69,7 @@ def openai_client(server):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_chat_with_reasoning_and_a_call(routers, cut, strict):
+def test_chat_with_reasoning_and_a_call(reciting, strict):
     schema = SCHEMA | {"additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": strict}}]
 
@@ -74,7 +79,7 @@ def test_chat_with_reasoning_and_a_call(routers, cut, strict):
             assert len({(event.chunk.id, event.chunk.created) for event in s if event.type == "chunk"}) == 1
             return s.get_final_completion().model_dump(warnings=False)
 
-    message = assert_same_when_cut(ask, routers, cut)["choices"][0]["message"]
+    message = assert_same_when_cut(ask, reciting)["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == (scripted.THOUGHT, "Wait.")
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "Zürich"}
 
@@ -96,7 +101,7 @@ def merged_deltas(events):
     return merged
 
 
-def test_responses_with_a_conversation_that_only_the_first_router_has_stored(routers, cut):
+def test_responses_with_a_conversation_that_only_the_first_router_has_stored(reciting):
     options = {"model": "m", "temperature": 0, "tools": [{"type": "function", "name": "weather", "parameters": SCHEMA}]}
 
     def events_of(server, **more):
@@ -104,19 +109,19 @@ def test_responses_with_a_conversation_that_only_the_first_router_has_stored(rou
         assert [event.pop("sequence_number") for event in events] == list(range(len(events)))
         return merged_deltas(events)
 
-    assert_same_when_cut(lambda server: events_of(server, input=QUESTION), routers, cut)
+    assert_same_when_cut(lambda server: events_of(server, input=QUESTION), reciting)
 
-    stored = openai_client(routers[0]).responses.create(input=QUESTION, **options)
+    stored = openai_client(reciting.routers[0]).responses.create(input=QUESTION, **options)
     result = {"type": "function_call_output", "call_id": stored.output[-1].call_id, "output": "19 degrees"}
     references = [{"type": "item_reference", "id": item.id} for item in stored.output]
     for more in {"previous_response_id": stored.id, "input": [result]}, {"input": [*QUESTION, *references, result]}:
-        while next(cut.proxy.turns) != routers[1].url:  # The next request then goes to the first.
+        while next(reciting.proxy.turns) != reciting.routers[1].url:  # The next request then goes to the first.
             pass
-        events = assert_same_when_cut(lambda server, more=more: events_of(server, **more), routers, cut)
+        events = assert_same_when_cut(lambda server, more=more: events_of(server, **more), reciting)
         assert events[-1]["response"]["output"][-1]["content"][0]["text"] == SCRIPTS["19 degrees"]
 
 
-def test_messages_with_thinking_and_a_call(routers, cut):
+def test_messages_with_thinking_and_a_call(reciting):
     def ask(server):
         http = anthropic.DefaultHttpxClient(trust_env=False)
         client = anthropic.Anthropic(base_url=server.url, api_key="k", max_retries=0, http_client=http)
@@ -124,7 +129,7 @@ def test_messages_with_thinking_and_a_call(routers, cut):
         options |= {"max_tokens": 200, "stream": True, "extra_body": {"temperature": 0}}
         return merged_deltas(each.to_dict() for each in client.messages.create(model="m", messages=QUESTION, **options))
 
-    assert assert_same_when_cut(ask, routers, cut)[-2]["delta"]["stop_reason"] == "tool_use"
+    assert assert_same_when_cut(ask, reciting)[-2]["delta"]["stop_reason"] == "tool_use"
 
 
 def streamed_choices(server, body):
@@ -141,7 +146,7 @@ def streamed_choices(server, body):
     return [choices[index] for index in sorted(choices)]
 
 
-SAMPLED = {"prompt": "one two three", "temperature": 40, "max_tokens": 24, "return_tokens_as_token_ids": True}
+SAMPLED = {"prompt": "one two three", "temperature": 1, "max_tokens": 24, "return_tokens_as_token_ids": True}
 COMPLETIONS = {
     "several prompts and choices": {"prompt": ["one two", "three"], "n": 2, "logprobs": 0, "ignore_eos": True},
     "penalties": {"frequency_penalty": 2, "repetition_penalty": 1.5, "min_tokens": 20, "bad_words": ["e"]},
@@ -152,21 +157,21 @@ COMPLETIONS = {
 
 
 @pytest.mark.parametrize("options", COMPLETIONS.values(), ids=COMPLETIONS)
-def test_a_seeded_completion(routers, cut, options):
-    assert_same_when_cut(lambda server: streamed_choices(server, SAMPLED | {"seed": 7} | options), routers, cut)
+def test_a_seeded_completion(sampling, options):
+    assert_same_when_cut(lambda server: streamed_choices(server, SAMPLED | {"seed": 7} | options), sampling)
 
 
-def test_an_unseeded_completion_keeps_the_seed_that_its_first_router_chose(routers, cut):
+def test_an_unseeded_completion_keeps_the_seed_that_its_first_router_chose(sampling):
     body = SAMPLED | {"ignore_eos": True}
-    resumed = streamed_choices(cut, body)
-    (seed,) = Journal.FromString(cut.proxy.journals[-1]).seeds
-    assert resumed == streamed_choices(routers[0], body | {"seed": seed})
-    assert resumed != streamed_choices(routers[0], body | {"seed": seed + 1})
+    resumed = streamed_choices(sampling, body)
+    (seed,) = Journal.FromString(sampling.proxy.journals[-1]).seeds
+    assert resumed == streamed_choices(sampling.routers[0], body | {"seed": seed})
+    assert resumed != streamed_choices(sampling.routers[0], body | {"seed": seed + 1})
 
 
-def test_a_whole_reply(routers, cut):
+def test_a_whole_reply(sampling):
     body = SAMPLED | {"seed": 3, "n": 2, "logprobs": 0, "ignore_eos": True}
-    assert_same_when_cut(lambda server: server.http.post("/v1/completions", json=body).json(), routers, cut)
+    assert_same_when_cut(lambda server: server.http.post("/v1/completions", json=body).json(), sampling)
 
 
 def post_with_journal(server, journal, length=None):
@@ -175,8 +180,8 @@ def post_with_journal(server, journal, length=None):
     return server.http.post("/v1/completions", content=journal + body, headers=headers)
 
 
-def test_a_journal_that_does_not_fit_is_refused(routers):
-    server = routers[0]
+def test_a_journal_that_does_not_fit_is_refused(sampling):
+    server = sampling.routers[0]
     frames = FrameReader().feed(post_with_journal(server, b"").content)
     start, *batches = (bytes(payload) for kind, payload in frames if kind in (FrameKind.NOTE, FrameKind.TOKENS))
     assert post_with_journal(server, start + b"".join(batches[:2])).status_code == 200

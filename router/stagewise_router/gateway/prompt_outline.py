@@ -53,7 +53,7 @@ def outline_of(body: bytes) -> PromptOutline:
     if not isinstance(messages, list):
         chain.add(_content_bytes(messages or fields.get("prompt")))
         opening = chain.hashes[:_OPENING_PREFIXES][-1]
-        return PromptOutline(model, tuple(chain.hashes), opening, continues=not messages)
+        return PromptOutline(model, tuple(chain.hashes), opening)
 
     opening, continues = chain.latest, False
     for message in messages[:_MOST_PREFIXES]:

@@ -64,13 +64,14 @@ def choose(replicas: Sequence[ReplicaUsage], outline: PromptOutline) -> ReplicaU
     """
     mean_requests = fmean(replica.requests for replica in replicas)
     mean_recent = fmean(replica.recent_requests for replica in replicas)
+    is_later_turn = outline.continues and any(outline.opening in replica.prefixes for replica in replicas)
 
     def merit(replica: ReplicaUsage) -> tuple[bool, bool, int, int]:
         is_light = _LIGHT.allows(replica.requests, mean_requests)
         is_light = is_light and _LIGHT.allows(replica.recent_requests, mean_recent)
         has_room = _BEARABLE.allows(replica.requests, mean_requests)
         tie_break = xxhash.xxh3_64_intdigest(replica.name.encode(), seed=outline.opening)
-        return has_room, outline.continues or is_light, replica.match(outline), tie_break
+        return has_room, is_later_turn or is_light, replica.match(outline), tie_break
 
     chosen = max(replicas, key=merit)
     for replica in replicas:
