@@ -14,7 +14,9 @@ from stagewise_router.control.cluster import Cluster
 from stagewise_router.control.recovery import Supervisor
 from stagewise_router.control.startup import start_up
 from stagewise_router.engine.engine import Engine
+from stagewise_router.engine.stream_traces import StreamTraces
 from stagewise_router.engine.streams import Unavailable
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.media.image_prompt import ImagePromptWriter
 from stagewise_router.media.image_reader import ImageReader
 from stagewise_router.media.model_vision import ModelVision
@@ -23,6 +25,7 @@ from stagewise_router.status_report import describe_pace, describe_router
 from stagewise_router.telemetry.holdups import HoldupDetector
 from stagewise_router.telemetry.metrics import Metrics
 from stagewise_router.telemetry.recent_log import RecentLog
+from stagewise_router.telemetry.trace_endpoint import parse_trace_endpoint
 from stagewise_router.text.draft_vocabulary import pin_draft_model
 from stagewise_router.text.model_text import ModelText
 from stagewise_router.transport.tasks import together
@@ -57,6 +60,11 @@ class Router:
     ) -> None:
         self.settings = settings
         self.metrics = Metrics(settings.model_name, self._state)
+        self.keyring = Keyring(settings.api_keys, settings.api_keys_file)
+        self.metrics.registry.register(self.keyring)
+        self.traces: StreamTraces | None = None
+        if settings.otlp_traces_endpoint:
+            self.traces = StreamTraces(parse_trace_endpoint(settings.otlp_traces_endpoint), settings.model_name)
         self._recent_log = RecentLog()
         self._holdups = HoldupDetector()
         self._text_folder = text_folder
@@ -72,7 +80,7 @@ class Router:
             self._cluster.drafter_choice.draft_model = await asyncio.to_thread(pin_draft_model, name, text.tokenizer)
         await asyncio.to_thread(self._prepare_for_images, text)
         pipeline, ring = await start_up(self._cluster)
-        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
+        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics, self.traces), text)
         gc.freeze()  # Otherwise a full collection would walk all of transformers between two tokens.
 
     async def run(self) -> list[NoReturn]:

@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 
 # Each step of stopping gets this long. By then every request has had its answer, and only its last bytes are left.
 _STOP_STEP_SECONDS = 1
-# The steps take at most five of those. The process is ended after this long, wherever it is stuck.
+# The steps take at most five of those, and the last traces less than one. The process is ended after this long,
+# wherever it is stuck.
 _STOP_SECONDS = 6
 # How often to look for a stage that has exited. A restart takes seconds, so looking more often would gain little.
 _EXIT_POLL_SECONDS = 0.5
@@ -118,7 +119,7 @@ async def _serve(
     """Run the router and its servers until a signal or a failure, and then stop them in order."""
     settings = router.settings
     bodies = BodyBudget(limits)
-    rpc_guard = RpcGuard(settings.api_keys, limits)
+    rpc_guard = RpcGuard(router.keyring, limits)
     rpc_server = None
     if settings.grpc_port is not None:
         rpc_server, rpc_address = await router_service.start(router, settings.grpc_port, rpc_guard, bodies)
@@ -136,14 +137,18 @@ async def _serve(
     work = asyncio.create_task(_run_router(router, stages, bodies, _url(settings, listener)))
     drained = asyncio.create_task(drain_on_sigterm())
     told_to_stop = asyncio.create_task(signals.stop.wait())
-    tasks = [work, http_server.running, drained, told_to_stop]
+    watching_keys = asyncio.create_task(router.keyring.watch())
+    tasks = [work, http_server.running, drained, told_to_stop, watching_keys]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    watching_keys.cancel()
     work.cancel()
     await _briefly(work)
     await _briefly(router.close())
     await http_server.close(_STOP_STEP_SECONDS)
     if rpc_server:
         await rpc_server.stop(_STOP_STEP_SECONDS)
+    if router.traces:
+        await asyncio.to_thread(router.traces.close)
     for task in ended:
         task.result()  # This raises the failure, if it was one that stopped the router.
 

@@ -74,6 +74,7 @@ class RouterSettings:
     random_weights: bool = False
     served_model_names: tuple[str, ...] = ()
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # A client needs any one of them.
+    api_keys_file: Path | None = None
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     credentials: Credentials = field(default_factory=Credentials)
@@ -94,6 +95,7 @@ class RouterSettings:
     resplit_after: float = 30.0
     recovery_timeout: float = 300.0
     drain_timeout: float = 30.0
+    otlp_traces_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         for key in self.api_keys:

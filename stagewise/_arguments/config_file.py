@@ -71,6 +71,8 @@ def _values(flag: KnownFlag, node: yaml.Node) -> list[str]:
     if node.tag == _NULL_TAG or not node.value:
         if flag.name in _GUARDS:
             raise StagewiseError(f"{flag.name} is empty. Give it a secret in quotes, or remove the line.")
+        if flag.name == "--api-keys-file":
+            raise StagewiseError("--api-keys-file is empty. Give it a file's name, or remove the line.")
         return []
     if isinstance(node, yaml.ScalarNode):
         if flag.name in _GUARDS:

@@ -149,6 +149,9 @@ def _with_every_key(
         if any(keys) and vllm_key not in keys:
             notify(f"The key in {VLLM_API_KEY} is accepted too. Unset that variable if it should not be.")
         return [*flags, GivenFlag("--api-key", vllm_key)]
-    if keys and not any(keys):
+    has_key_file = known.variables.get("--api-keys-file") in environment or any(
+        flag.name == "--api-keys-file" for flag in flags
+    )
+    if keys and not any(keys) and not has_key_file:
         notify("--api-key is empty, so the API asks for no key.")
     return list(flags)

@@ -233,10 +233,10 @@ _IGNORED: Final = {
         disable-access-log-for-endpoints jit-monitor-mode""",
     ),
     **_ignored(
-        "statistics are always in /metrics and /status, and there is no tracing",
+        "statistics are always in /metrics and /status, and traces always cover each stage",
         switches="""disable-log-stats kv-cache-metrics cudagraph-metrics enable-mfu-metrics enable-per-request-metrics
         enable-server-load-tracking enable-layerwise-nvtx-tracing""",
-        values="""show-hidden-metrics-for-version otlp-traces-endpoint per-request-spec-decode-metrics
+        values="""show-hidden-metrics-for-version per-request-spec-decode-metrics
         kv-cache-metrics-sample custom-histogram-buckets profiler-config""",
         lists="collect-detailed-traces",
     ),

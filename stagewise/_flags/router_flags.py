@@ -27,6 +27,7 @@ from stagewise._flags.shared_flags import (
 from stagewise_proto.channels import MAX_PORT
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.limits import MAX_DRAFT_TOKENS
+from stagewise_router.keys.key_file import parse_keys, read_key_bytes
 from stagewise_router.placement.layer_split import parse_split
 from stagewise_router.settings import (
     DEFAULT_IMAGE_LIMIT,
@@ -37,6 +38,7 @@ from stagewise_router.settings import (
     sampling_defaults,
 )
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
+from stagewise_router.telemetry.trace_endpoint import parse_trace_endpoint
 
 _log = logging.getLogger(__name__)
 
@@ -451,12 +453,28 @@ def _build_settings(
     disable_log_requests: Annotated[
         bool, option("disable-log-requests", Topic.LOGS, "Log only the requests that fail.")
     ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        option(
+            "otlp-traces-endpoint",
+            Topic.LOGS,
+            "Send OpenTelemetry traces to this collector, such as grpc://HOST:4317 or http://HOST:4318/v1/traces.",
+        ),
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         option(
             "api-key",
             Topic.SECURITY,
             "One or more keys, of which clients must send one as a bearer token, on /v1 and /status.",
+        ),
+    ] = None,
+    api_keys_file: Annotated[
+        Path | None,
+        option(
+            "api-keys-file",
+            Topic.SECURITY,
+            "A YAML file of named API keys and their limits. The router follows its changes without a restart.",
         ),
     ] = None,
     ssl_certfile: SslCertfile = None,
@@ -477,6 +495,12 @@ def _build_settings(
         raise StagewiseError("MODEL is missing. Give a Hugging Face name or a folder, or set STAGEWISE_MODEL.")
     logging.getLogger(REQUEST_LOG).setLevel(logging.WARNING if disable_log_requests else logging.INFO)
     use_download_dir(download_dir)
+    # The router reads these two again. Here, a mistake in them is reported before anything slow begins.
+    if api_keys_file:
+        api_keys_file = api_keys_file.expanduser()
+        parse_keys(read_key_bytes(api_keys_file), api_keys_file)
+    if otlp_traces_endpoint:
+        parse_trace_endpoint(otlp_traces_endpoint)
     return RouterSettings(
         model=model,
         revision=revision,
@@ -504,6 +528,7 @@ def _build_settings(
         random_weights=load_format is LoadFormat.dummy,
         served_model_names=_distinct(served_model_name),
         api_keys=_distinct(api_key),
+        api_keys_file=api_keys_file,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         allowed_origins=tuple(_ORIGIN.findall(allowed_origins)),
@@ -523,6 +548,7 @@ def _build_settings(
         resplit_after=resplit_after,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
+        otlp_traces_endpoint=otlp_traces_endpoint or None,
     )
 
 

@@ -12,6 +12,7 @@ from stagewise_proto.v1 import router_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterServicer, RouterStub, add_RouterServicer_to_server
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.rpc_guard import RpcGuard
+from stagewise_router.keys.keyring import Keyring
 
 SHORT = 0.3  # Seconds, for the deadline under test. The others keep their real length.
 # HTTP/2's greeting, and an empty SETTINGS frame.
@@ -38,7 +39,7 @@ class Service(RouterServicer):
 @contextlib.asynccontextmanager
 async def serving(**limits):
     service = Service()
-    service.guard = RpcGuard((), ClientLimits(**limits))
+    service.guard = RpcGuard(Keyring(), ClientLimits(**limits))
     server = service.guard.new_server()
     add_RouterServicer_to_server(service, server)
     service.port = server.add_insecure_port("127.0.0.1:0")

@@ -29,6 +29,7 @@ from stagewise_router.api.json_blocks import json_fragments, next_block
 from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody
 from stagewise_router.engine import wire
 from stagewise_router.engine.streams import TokenStream
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.kv import hashes
 from stagewise_router.requests.request import Request, ScoredToken
 from stagewise_router.requests.sampling_params import SamplingParams
@@ -66,14 +67,14 @@ class InstantEngine:
         plan = SimpleNamespace(model=SimpleNamespace(vocab_size=VOCAB))
         self.pipeline = SimpleNamespace(max_model_len=CONTEXT, plan=plan)
 
-    def check_room(self):
+    def check_room(self, caller):
         pass
 
     def finish(self, request, outcome):
         pass
 
     @contextlib.contextmanager
-    def generate(self, requests, request_id):
+    def generate(self, requests, request_id, caller):
         stream = TokenStream(request_id)
         for request in requests:
             for position, token in enumerate(request.tokens[1:]):
@@ -84,7 +85,7 @@ class InstantEngine:
 
 def make_router(text):
     serving = SimpleNamespace(engine=InstantEngine(), text=text)
-    return SimpleNamespace(settings=RouterSettings("tiny"), serving=lambda: serving)
+    return SimpleNamespace(settings=RouterSettings("tiny"), serving=lambda: serving, keyring=Keyring())
 
 
 @pytest.fixture

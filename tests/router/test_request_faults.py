@@ -10,6 +10,7 @@ import pytest
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.engine import engine
 from stagewise_router.engine.streams import GenerationFailed
+from stagewise_router.keys.caller import Caller
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
 from stagewise_router.scheduling.windows import NOT_FINITE
@@ -123,7 +124,7 @@ async def serve(requests, nan_seed):
 
     async def read(request):
         tokens = []
-        with driver.generate([request], "id") as stream:
+        with driver.generate([request], "id", Caller()) as stream:
             while len(tokens) < request.sampling.max_tokens:
                 tokens += [token.id for _, token in await stream.take()]
         return tokens

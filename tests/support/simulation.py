@@ -88,6 +88,7 @@ class Simulation:
         spans = {WINDOW: generator.choice([1, 6, 8, 13]), CHUNK: generator.choice([6, 8, 16])}
         self.groups = [pb.CacheGroup(kind=kind, span=spans.get(kind, 0)) for kind in MIXES[seed % len(MIXES)]]
         self.priorities = generator.choice([[0], [-1, 0, 0, 1]])
+        self.key_names = generator.choice([[""], ["a", "b"], ["flood"] * 5 + ["a", "b"]])
         self.epoch = 1
         self.new_stages()
         self.scheduler = Scheduler(self.limits, self.cache, self.epoch)
@@ -138,7 +139,7 @@ class Simulation:
             request.cache_salt = f"poison {generator.random()}"
             self.live[request] = solo_run(request)
             self.poisons[request] = generator.randrange(len(self.live[request][0]) - 1 or 1), generator.random() < 0.5
-        self.scheduler.add(request)
+        self.scheduler.add(request, generator.choice(self.key_names))
 
     def cancel(self):
         request = self.random.choice(list(self.live))
@@ -338,6 +339,9 @@ class Simulation:
             assert pool.references == counts  # So none is negative.
             assert sorted([*pool.free, *pool.cached]) == [page for page, count in enumerate(counts) if not count]
         assert self.scheduler.waiting + len(self.scheduler.running) == len(self.live)
+        assert len(self.scheduler.running) <= self.limits.sequences
+        waiting = Counter(request.scheduling.key_name for request in self.live if not request.kv.holdings)
+        assert all(self.scheduler.queue.waiting_of(name) == waiting[name] for name in self.key_names)
 
     def apply(self, event):
         event()

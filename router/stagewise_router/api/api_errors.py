@@ -8,12 +8,13 @@ from starlette.responses import JSONResponse
 
 from stagewise_proto.image_files import BadImage
 from stagewise_router.engine.streams import GenerationFailed, Overloaded, Unavailable
+from stagewise_router.keys.account import OverLimit
 from stagewise_router.media.image_reader import TooManyImageBytes
 from stagewise_router.text.chat.conversation import ChatFormatError
 from stagewise_router.text.grammar_error import GrammarError
 
 _log = logging.getLogger(__name__)
-_HEADERS_OF_STATUS = {
+_HEADERS_OF_STATUS: dict[int, dict[str, str]] = {
     408: {"Connection": "close"},  # The rest of the request is not worth waiting for.
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},  # Behind a load balancer, another router can take the request at once.
@@ -27,6 +28,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+        self.headers = dict(_HEADERS_OF_STATUS.get(status, {}))
         # A message may quote a lone surrogate, which UTF-8 cannot encode.
         self.message = message.encode(errors="backslashreplace").decode()
         kind = "invalid_request_error" if status < 500 else "server_error"
@@ -34,7 +36,7 @@ class ApiError(Exception):
 
     def response(self, body: dict[str, Any] | None = None) -> JSONResponse:
         """Return the HTTP response that reports this error. An API with another shape than OpenAI's gives `body`."""
-        return JSONResponse(body or self.body, self.status, _HEADERS_OF_STATUS.get(self.status))
+        return JSONResponse(body or self.body, self.status, self.headers)
 
 
 # These need handlers of their own. Starlette raises again whatever reaches the handler for `Exception`.
@@ -47,6 +49,7 @@ EXPECTED_ERRORS = (
     TooManyImageBytes,
     Unavailable,
     Overloaded,
+    OverLimit,
 )
 
 
@@ -63,6 +66,10 @@ def translate(error: Exception) -> ApiError:
             return ApiError(str(error), 503, code="unavailable")
         case Overloaded() | TooManyImageBytes():
             return ApiError(str(error), 429, code="rate_limit_exceeded")
+        case OverLimit():
+            refusal = ApiError(str(error), 429, code="rate_limit_exceeded")
+            refusal.headers["Retry-After"] = str(error.retry_seconds)
+            return refusal
         case GenerationFailed():
             return ApiError(str(error), 500)
     _log.error("A request failed", exc_info=error)

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from stagewise_proto import VERSION
 from stagewise_router.api import dashboard
-from stagewise_router.api.access import key_of
+from stagewise_router.api.access import http_caller
 from stagewise_router.api.anthropic.anthropic_errors import anthropic_error
 from stagewise_router.api.anthropic.anthropic_routes import MESSAGES_PATH, add_anthropic_routes
 from stagewise_router.api.api_errors import EXPECTED_ERRORS, translate
@@ -21,6 +21,7 @@ from stagewise_router.api.model_routes import add_model_routes
 from stagewise_router.api.monitoring_routes import add_probe_routes, add_status_routes
 from stagewise_router.api.reply_schemas import add_reply_schemas
 from stagewise_router.api.responses.response_routes import add_response_routes
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.router import Router
 
 
@@ -41,7 +42,7 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
             expose_headers=["x-request-id", "request-id", "retry-after", IGNORED_HEADER],
         )
 
-    protected = _routes_behind_key(settings.api_keys)
+    protected = _routes_behind_key(router.keyring)
     intake = Intake(router, settings.strict_requests)
     add_generation_routes(protected, intake)
     add_response_routes(protected, intake)
@@ -57,13 +58,13 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
     return app
 
 
-def _routes_behind_key(api_keys: tuple[str, ...]) -> APIRouter:
+def _routes_behind_key(keyring: Keyring) -> APIRouter:
     """Return an empty set of routes that all demand an API key, if there are any."""
-    if not api_keys:
+    if not keyring.asks_for_key:
         return APIRouter()
 
     async def authorize(request: Request) -> None:
-        key_of(request, api_keys)
+        http_caller(request, keyring)
 
     # HTTPBearer checks nothing here. It makes the page at /docs ask for the key.
     return APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(authorize)])

@@ -13,6 +13,7 @@ from stagewise_router.api.sampling_options import sampling_params
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 from stagewise_router.engine.streams import TokenStream
 from stagewise_router.engine.wire import Token
+from stagewise_router.keys.caller import Caller
 from stagewise_router.requests.request import Request
 from stagewise_router.router import Serving
 from stagewise_router.text.detokenizer import Detokenizer
@@ -31,17 +32,23 @@ class Generation:
     """
 
     def __init__(
-        self, serving: Serving, body: ChatBody | CompletionBody, prepared: Prepared, share_prefixes: bool
+        self,
+        serving: Serving,
+        body: ChatBody | CompletionBody,
+        prepared: Prepared,
+        share_prefixes: bool,
+        caller: Caller,
     ) -> None:
         self.engine = serving.engine
         self.text = serving.text
+        self.caller = caller
         self.choices: list[Choice] = []
         self._choices_per_prompt = body.n
         self._grammar = prepared.grammar
         vocab_size = self.engine.pipeline.plan.model.vocab_size
         sampling = sampling_params(body, self.text, vocab_size, has_grammar=prepared.grammar is not None)
         # A random salt keeps this request's pages from matching those of any other.
-        cache_salt = _digest(body.cache_salt) if share_prefixes else secrets.token_hex(8)
+        cache_salt = _digest(caller.cache_salt(body.cache_salt)) if share_prefixes else secrets.token_hex(8)
         stops = [stop for stop in body.stop if stop]
         for prompt in prepared.prompts:
             first = Request(packed_prompt(prompt, vocab_size), sampling, cache_salt, images=prepared.images)

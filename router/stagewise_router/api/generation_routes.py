@@ -10,10 +10,12 @@ from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 
 
-def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
+def add_generation_routes(routes: APIRouter, shared_intake: Intake) -> None:
     """Add the routes for completions and chat completions."""
 
-    def parse(schema: type[ChatBody | CompletionBody], data: bytes, request_id: str) -> ParsedRequest[Reply]:
+    def parse(
+        intake: Intake, schema: type[ChatBody | CompletionBody], data: bytes, request_id: str
+    ) -> ParsedRequest[Reply]:
         """Parse a body, and say how to prepare its reply. The reply keeps no hold on the body."""
         body = intake.parse(schema, data)
 
@@ -26,8 +28,10 @@ def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
         return ParsedRequest(body, new_reply)
 
     async def answer(request: Request, schema: type[ChatBody | CompletionBody]) -> Response:
+        intake = shared_intake.for_request(request)
+
         async def prepare(data: bytes, request_id: str) -> Reply:
-            return await intake.with_images(len(data), lambda: parse(schema, data, request_id))
+            return await intake.with_images(len(data), lambda: parse(intake, schema, data, request_id))
 
         return await intake.admit(request, prepare)
 

@@ -9,12 +9,14 @@ from stagewise_router.api.generation import Generation
 from stagewise_router.api.intake import Intake
 from stagewise_router.api.prompt_checks import check_message_count, check_prompt_length
 from stagewise_router.api.schemas import MAX_STOP_STRINGS, ChatBody, CompletionBody
+from stagewise_router.keys.caller import Caller
 from stagewise_router.router import Router
 
 
-async def generation_from_grpc(router: Router, request: pb.GenerateRequest) -> Generation:
+async def generation_from_grpc(router: Router, request: pb.GenerateRequest, caller: Caller) -> Generation:
     """Return the generation for a gRPC call, ready to run."""
-    intake = Intake(router, is_strict=True)  # A gRPC reply has no way to say that `max_tokens` was lowered.
+    # A gRPC reply has no way to say that `max_tokens` was lowered.
+    intake = Intake(router, is_strict=True, caller=caller)
     generation, _ = await intake.on_thread(
         request.ByteSize(), lambda: intake.new_generation(_as_http_body(intake, request))
     )

@@ -1,5 +1,6 @@
 """Takes a request from its bytes to a generation that is ready to run, with none of that work on the event loop."""
 
+import copy
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Generic, TypeVar
 from fastapi import Request
 
 from stagewise_router.api import prompts
+from stagewise_router.api.access import http_caller
 from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.http_input import check_model, receive_body
@@ -18,6 +20,7 @@ from stagewise_router.api.prompts import ShownImages
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.schemas import ChatBody, CompletionBody, SamplingFields
 from stagewise_router.engine.streams import request_id
+from stagewise_router.keys.caller import Caller
 from stagewise_router.router import Router
 
 _Body = TypeVar("_Body", bound=ModelBody)
@@ -40,9 +43,16 @@ class ParsedRequest(Generic[_Result]):
 class Intake:
     """The steps that all routes share. Those that are not coroutines can be slow, so call them through `on_thread`."""
 
-    def __init__(self, router: Router, is_strict: bool) -> None:
+    def __init__(self, router: Router, is_strict: bool, caller: Caller | None = None) -> None:
         self.router = router
         self.ignored = IgnoredFields(is_strict)
+        self.caller = caller or Caller()
+
+    def for_request(self, request: Request) -> "Intake":
+        """Return the intake for one HTTP request, which works under the key that the request has."""
+        intake = copy.copy(self)  # They share `ignored`, which remembers what it has logged.
+        intake.caller = http_caller(request, self.router.keyring)
+        return intake
 
     @property
     def max_model_len(self) -> int:
@@ -52,7 +62,7 @@ class Intake:
     async def admit(self, request: Request, new_reply: Callable[[bytes, str], Awaitable[Reply]]) -> Reply:
         """Receive a request that generates, and return the reply that `new_reply` makes from its body and its id."""
         # If the ring cannot serve or the queue is full, refuse the request before any time goes into its body.
-        self.router.serving().engine.check_room()
+        self.router.serving().engine.check_room(self.caller)
         async with receive_body(request) as data:
             reply = await new_reply(data, request_id(request.headers.get("x-request-id")))
             await reply.generation.compile_grammar()
@@ -99,7 +109,7 @@ class Intake:
             check_output_room(longest, body.output_limit, self.max_model_len)
         adjusted = (original.own_name(name) for name in self._adjusted_fields(body, longest))
         headers = self.ignored.report(itertools.chain(adjusted, original.ignored_fields()))
-        return Generation(serving, body, prepared, self.router.settings.prefix_caching), headers
+        return Generation(serving, body, prepared, self.router.settings.prefix_caching, self.caller), headers
 
     def count_tokens(self, chat: ChatBody, images: ShownImages | None) -> int:
         """Return the length of a chat request's prompt, even if it overflows the context."""
@@ -114,7 +124,7 @@ class Intake:
                 raise context_exceeded(max_model_len, problem, "messages")
 
         tools = self.router.image_tools()
-        cache_salt = body.cache_salt if isinstance(body, ChatBody) else ""
+        cache_salt = self.caller.cache_salt(body.cache_salt if isinstance(body, ChatBody) else "")
         images = await tools.reader.read(list(urls.values()), cache_salt, check_tokens)
         return ShownImages(dict(zip(urls, images, strict=True)), tools.writer)
 

@@ -42,7 +42,7 @@ def add_model_routes(routes: APIRouter, intake: Intake) -> None:
             return ParsedRequest(body, respond)
 
         async with receive_body(request) as data:
-            return await intake.with_images(len(data), lambda: parse(data))
+            return await intake.for_request(request).with_images(len(data), lambda: parse(data))
 
     @routes.post("/tokenize", openapi_extra=openapi_body(TokenizeBody))
     async def tokenize(request: Request) -> Response:

@@ -58,7 +58,7 @@ class Reply(Response, ABC):
         """Hand the choices to the engine, and send their output or the error that ends them."""
         requests = [choice.request for choice in self.generation.choices]
         try:
-            with self.generation.engine.generate(requests, self._request_id) as stream:
+            with self.generation.engine.generate(requests, self._request_id, self.generation.caller) as stream:
                 if self._is_streamed:
                     await self._stream(stream, send)
                     return

@@ -14,10 +14,11 @@ from stagewise_proto.v1 import router_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
 from stagewise_router.api.choice import Choice, Piece
 from stagewise_router.api.connections.body_budget import BodyBudget
-from stagewise_router.api.connections.rpc_guard import CallContext, RpcGuard, metadata_entry
+from stagewise_router.api.connections.rpc_guard import CallContext, RpcGuard, metadata_entry, rpc_caller
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.grpc_input import generation_from_grpc
 from stagewise_router.engine.streams import request_id
+from stagewise_router.keys.caller import Caller
 from stagewise_router.router import Router
 
 
@@ -57,9 +58,11 @@ class _RouterService(RouterServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: CallContext) -> AsyncIterator[pb.Generated]:
         """Stream one reply to a prompt."""
-        generation = await self._new_generation(request)
+        caller = rpc_caller(context, self._router.keyring)
+        self._router.serving().engine.check_room(caller)  # Refuse the call before any time goes into its prompt.
+        generation = await self._new_generation(request, caller)
         call_id = request_id(metadata_entry(context, "x-request-id"))
-        with generation.engine.generate([generation.choices[0].request], call_id) as stream:
+        with generation.engine.generate([generation.choices[0].request], call_id, caller) as stream:
             await context.send_initial_metadata((("x-request-id", call_id),))
             async for pieces in generation.pieces(stream):
                 for choice, piece in pieces:
@@ -67,7 +70,8 @@ class _RouterService(RouterServicer):
 
     async def LookUp(self, request: pb.Prompt, context: CallContext) -> pb.Cached:
         """Report how much of a prompt is in the prefix cache: overall, in each cache group and on each stage."""
-        generation = await self._new_generation(pb.GenerateRequest(prompt=request, max_tokens=1))
+        caller = rpc_caller(context, self._router.keyring)
+        generation = await self._new_generation(pb.GenerateRequest(prompt=request, max_tokens=1), caller)
         self._router.check_health()  # While the ring is broken, nobody knows which pages survive.
         engine = generation.engine
         cache = engine.scheduler.cache
@@ -85,11 +89,11 @@ class _RouterService(RouterServicer):
             reply.ranks.add(rank=rank, address=address, groups=groups, cached_tokens=cached_tokens(groups))
         return reply
 
-    async def _new_generation(self, request: pb.GenerateRequest) -> Generation:
+    async def _new_generation(self, request: pb.GenerateRequest, caller: Caller) -> Generation:
         size = request.ByteSize()
         with self._bodies.share() as share:
             await self._bodies.grow(share, size, size)
-            return await generation_from_grpc(self._router, request)
+            return await generation_from_grpc(self._router, request, caller)
 
 
 def _generated_message(choice: Choice, piece: Piece) -> pb.Generated:

@@ -14,7 +14,9 @@ from stagewise_proto.features import Feature
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.engine import wire
 from stagewise_router.engine.image_feed import ImageFeed
+from stagewise_router.engine.stream_traces import StreamTraces
 from stagewise_router.engine.streams import GenerationFailed, Overloaded, TokenStream, Unavailable
+from stagewise_router.keys.caller import Caller
 from stagewise_router.kv.cache import Cache
 from stagewise_router.kv.hashes import PrefixHasher
 from stagewise_router.placement.pipeline import Pipeline
@@ -44,6 +46,16 @@ def _new_cache(pipeline: Pipeline) -> Cache:
     return Cache(pipeline.plan.model.groups, pipeline.cache.pools, hasher, pipeline.plan.limits.tokens_in_flight)
 
 
+def _prompt_tokens(requests: Iterable[Request]) -> int:
+    """Count the tokens of these requests' prompts. A prompt counts once, however many choices it has."""
+    return sum({id(request.shared): request.prompt_tokens for request in requests}.values())
+
+
+def _image_bytes(requests: Iterable[Request]) -> int:
+    images = {image for request in requests for image in request.images}  # Choices share them.
+    return sum(len(image.file) for image in images)
+
+
 def _explain_failure(error: Exception) -> GenerationFailed:
     """Return what to tell the client of a request that has gone wrong. An unexpected error goes to the log instead."""
     if isinstance(error, LogitsNotFinite):
@@ -55,7 +67,14 @@ def _explain_failure(error: Exception) -> GenerationFailed:
 class Engine:
     """Passes requests to the scheduler, its steps to the ring, and the sampled tokens to each request's stream."""
 
-    def __init__(self, settings: RouterSettings, pipeline: Pipeline, ring: Ring, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        pipeline: Pipeline,
+        ring: Ring,
+        metrics: Metrics,
+        traces: StreamTraces | None = None,
+    ) -> None:
         self.pipeline = pipeline
         self.ring = ring
         self.scheduler = Scheduler(pipeline.plan.limits, _new_cache(pipeline), ring.epoch)
@@ -65,42 +84,55 @@ class Engine:
         self.recoveries = 0
         self._settings = settings
         self._metrics = metrics
+        self._traces = traces
         self._streams: dict[Request, TokenStream] = {}  # One entry for each open request.
         self._images = ImageFeed(self.scheduler, self._streams.keys(), metrics, self._fail, self._feed_ring)
         self._recovery_deadline: asyncio.TimerHandle | None = None
 
     # The API calls these.
 
-    def check_room(self) -> None:
-        """Raise Unavailable or Overloaded unless a new request may join the queue."""
+    def check_room(self, caller: Caller) -> None:
+        """Raise Unavailable, OverLimit or Overloaded unless a new request of this caller may join the queue.
+
+        A full queue still takes a request whose key has less than an equal share of it. So no key can shut others out.
+        """
         if self.refusal:
             raise Unavailable(self.refusal)
+        caller.account.check(time.perf_counter())
         limit = self._settings.max_queued_requests
-        if self.scheduler.waiting >= limit:
-            self._metrics.outcomes["refused"] += 1
+        queue, key_name = self.scheduler.queue, caller.key_name
+        if self.scheduler.waiting >= limit and queue.waiting_of(key_name) >= queue.equal_share(limit, key_name):
+            self._count_refusal(caller)
             raise Overloaded(f"{limit} requests are waiting already. Try again shortly.")
 
     @contextmanager
-    def generate(self, requests: Sequence[Request], request_id: str) -> Iterator[TokenStream]:
+    def generate(self, requests: Sequence[Request], request_id: str, caller: Caller) -> Iterator[TokenStream]:
         """Run requests, and yield the stream of their tokens. Leaving the block cancels whatever is left of them."""
-        self.check_room()
+        self.check_room(caller)
         if not all(map(self._shorten_to_fit, requests)):
             raise self._too_long()
         if any(map(self._lacks_tower, requests)):
             raise Unavailable(_NO_TOWER)
-        self._check_room_for_images(requests)
-        stream = TokenStream(request_id)
+        self._check_room_for_images(requests, caller)
+        stream = TokenStream(request_id, caller)
+        caller.account.charge("prompt", _prompt_tokens(requests), stream.started)
+        if self._traces:
+            self._traces.begin(stream)
         for request in requests:
             self._streams[request] = stream
-            self.scheduler.add(request)
+            self.scheduler.add(request, caller.key_name)
         self._feed_ring()
+        caller.account.open_requests += 1
         try:
             yield stream
         finally:
+            caller.account.open_requests -= 1
             for request in requests:
                 self._end(request, request.finish_reason or "cancelled")
             self._feed_ring()
             stream.log(requests)
+            if self._traces:
+                self._traces.end(stream, requests)
 
     def finish(self, request: Request, outcome: str) -> None:
         """End a request whose text is complete. A stop string may do that before the scheduler would."""
@@ -253,6 +285,8 @@ class Engine:
             times = ring.timeline.unqueued_times(self.pipeline.plan.limits.lanes, result.drafter.seconds)
             self.scheduler.observe(step, times.bottleneck, times.trip)
         self._metrics.record_trip(trip, ring.addresses, generated, step.waiting_streams)
+        if self._traces and not result.cancelled:
+            self._traces.record(step, trip, ring.addresses, self._streams)
 
     def _deliver(self, sampled: wire.SampledTokens, new_tokens: list[NewToken], now: float) -> None:
         for row, request, finish_reason in new_tokens:
@@ -266,6 +300,7 @@ class Engine:
                 self._feed_ring()  # Its pages may be what another request waits for.
             else:
                 self._record_latency(request, stream, now)
+                stream.caller.account.charge("output", 1, now)
                 stream.put(request, sampled.token(row, request, finish_reason))
 
     def _record_latency(self, request: Request, stream: TokenStream, now: float) -> None:
@@ -282,13 +317,20 @@ class Engine:
         request.shorten(self.pipeline.max_model_len)
         return len(request.tokens) < self.pipeline.max_model_len
 
-    def _check_room_for_images(self, requests: Sequence[Request]) -> None:
+    def _check_room_for_images(self, requests: Sequence[Request], caller: Caller) -> None:
+        """Raise Overloaded if images fill their memory, unless the caller's key has less than an equal share of it."""
         if not any(request.images for request in requests):
             return
-        images = {image for request in [*self._streams, *requests] for image in request.images}  # Choices share them.
-        if sum(len(image.file) for image in images) > _MOST_IMAGE_BYTES:
-            self._metrics.outcomes["refused"] += 1
+        if _image_bytes([*self._streams, *requests]) <= _MOST_IMAGE_BYTES:
+            return
+        own = [request for request in self._streams if request.scheduling.key_name == caller.key_name]
+        if _image_bytes([*own, *requests]) > self.scheduler.queue.equal_share(_MOST_IMAGE_BYTES, caller.key_name):
+            self._count_refusal(caller)
             raise Overloaded(f"The images of open requests fill {gib(_MOST_IMAGE_BYTES)}. Try again shortly.")
+
+    def _count_refusal(self, caller: Caller) -> None:
+        self._metrics.outcomes["refused"] += 1
+        caller.account.refusals["queue"] += 1
 
     def _lacks_tower(self, request: Request) -> bool:
         return bool(request.images) and self.pipeline.plan.tower is None
@@ -317,5 +359,6 @@ class Engine:
         self._images.stop_if_unwanted(request)
         stream.outcomes.add(outcome)
         self._metrics.outcomes[outcome] += 1
+        stream.caller.account.outcomes[outcome] += 1
         if outcome in ("stop", "length"):
             self._metrics.whole_request.observe(time.perf_counter() - stream.started)

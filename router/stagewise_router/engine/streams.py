@@ -7,8 +7,10 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from stagewise_router.engine.wire import Token
+from stagewise_router.keys.caller import Caller
 from stagewise_router.requests.request import Request
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
 
@@ -40,14 +42,16 @@ class TokenStream:
     Only `max_tokens` bounds what it holds, so that a slow client never holds up the ring.
     """
 
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, caller: Caller | None = None) -> None:
         self.request_id = request_id
+        self.caller = caller or Caller()
+        self.trace_id: str | None = None
         self.started = time.perf_counter()
         self.first_token_at: float | None = None
         self.last_token_at: dict[Request, float] = {}
         self.outcomes: set[str] = set()  # How its requests have ended.
         self._tokens: deque[tuple[Request, Token]] = deque()
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._changed = asyncio.Event()
         self._quiet_since_tick = False
 
@@ -58,7 +62,7 @@ class TokenStream:
 
     def fail(self, error: Exception) -> None:
         """Make `take` raise this error, once the tokens before it have been taken."""
-        self._error = error
+        self.error = error
         self._changed.set()
 
     def tick(self) -> None:
@@ -71,15 +75,15 @@ class TokenStream:
         """Wait for tokens, and return the oldest ones. An empty list means that the stream has been quiet."""
         if self._tokens:
             await asyncio.sleep(0)  # A reader that has fallen behind must not keep the event loop to itself.
-        elif not self._error:
+        elif not self.error:
             self._changed.clear()
             await self._changed.wait()
-        if self._error and not self._tokens:
-            raise self._error
+        if self.error and not self._tokens:
+            raise self.error
         return [self._tokens.popleft() for _ in range(min(len(self._tokens), _MOST_TOKENS_TAKEN))]
 
-    def log(self, requests: Sequence[Request]) -> None:
-        """Log one line for the finished reply, with none of the user's text."""
+    def facts(self, requests: Sequence[Request]) -> dict[str, Any]:
+        """Describe the finished reply, with none of the user's text."""
         facts = {
             "request_id": self.request_id,
             "outcome": "+".join(sorted(self.outcomes)),
@@ -89,7 +93,16 @@ class TokenStream:
             "first_token_seconds": round(self.first_token_at - self.started, 3) if self.first_token_at else None,
             "seconds": round(time.perf_counter() - self.started, 3),
         }
-        if self._error:
-            _log.warning("Request failed: %s", self._error, extra={"facts": facts})
+        if self.caller.key_name:
+            facts["key"] = self.caller.key_name
+        if self.trace_id:
+            facts["trace_id"] = self.trace_id
+        return facts
+
+    def log(self, requests: Sequence[Request]) -> None:
+        """Log one line for the finished reply."""
+        facts = self.facts(requests)
+        if self.error:
+            _log.warning("Request failed: %s", self.error, extra={"facts": facts})
         else:
             _log.info("Request", extra={"facts": facts})

@@ -120,7 +120,7 @@ class Request:
         self.blame = BlameState()  # `scheduling/blame.py` owns this.
 
     def __lt__(self, other: "Request") -> bool:
-        """Order requests by priority and then by arrival. An urgent request thus counts as older than all others."""
+        """Order the requests of one key by priority and then by arrival. An urgent one thus counts as the oldest."""
         if self.sampling.priority != other.sampling.priority:
             return self.sampling.priority < other.sampling.priority
         return self.scheduling.arrival < other.scheduling.arrival

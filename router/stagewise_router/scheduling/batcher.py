@@ -159,7 +159,7 @@ class Batcher:
         return seconds_to_add - prices.bottleneck.ragged
 
     def _prompt_chunks(self, prefilling: Sequence[Request], tokens: int, seconds: float) -> list[Chunk]:
-        """Take chunks of the oldest prompts, with at most `tokens` in all, that add about `seconds` at most."""
+        """Take chunks of the first prompts, with at most `tokens` in all, that add about `seconds` at most."""
         # Cut the prompts so that every lane gets a step to work on, but not so finely that steps become inefficient.
         for_each_lane = ceil_div(_backlog(prefilling), self._limits.lanes)
         tokens = min(tokens, max(for_each_lane, int(self._limits.tokens * _EFFICIENT_SHARE)))

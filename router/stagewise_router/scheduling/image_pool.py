@@ -63,7 +63,7 @@ class ImagePool:
         return bool(request.images) and not request.scheduling.decoding and not self.ready_tokens(request)
 
     def start_job(self, running: Sequence[Request], in_flight: Iterable[Step]) -> ImageJob | None:
-        """Return the first image that the oldest of these requests lacks, if the tower is free and there is room.
+        """Return the first image that any of these requests lacks, if the tower is free and there is room.
 
         Room is never taken from an image that is needed sooner. Those wait for no encoding, so they are soon used.
         """

@@ -3,8 +3,6 @@
 The scheduler has no I/O, clock or randomness. Its driver tells it what has happened, and asks it for steps.
 """
 
-import bisect
-import heapq
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,6 +12,7 @@ from stagewise_router.requests.request import Chunk, Request
 from stagewise_router.scheduling import blame, windows
 from stagewise_router.scheduling.batcher import Batcher
 from stagewise_router.scheduling.cost_model import Work
+from stagewise_router.scheduling.fair_queue import FairQueue
 from stagewise_router.scheduling.image_pool import ImageJob, ImagePool
 from stagewise_router.scheduling.shared_prefixes import SharedPrefixes
 from stagewise_router.scheduling.speculation import DraftPolicy
@@ -21,22 +20,21 @@ from stagewise_router.scheduling.step import SchedulerLimits, Step
 from stagewise_router.scheduling.windows import NOT_FINITE, DraftCounts, LogitsNotFinite, NewToken
 
 _NO_EPOCH = 0  # The epoch while the ring is broken.
-_CANCELLED_ENTRIES_TOLERATED = 64  # So that a short queue is not rebuilt at every cancellation.
 # Looking up and sharing this many cached pages takes 10 to 20 ms, and every stream waits meanwhile.
 _PAGES_LOOKED_UP_PER_STEP = 1 << 15
 
 
 class Scheduler:
-    """Runs requests in order of arrival, as far as the cache has pages for them.
+    """Runs requests in the order of its `FairQueue`, as far as the cache has pages for them.
 
-    A request with a lower `priority` counts as having arrived before all with a higher one.
-    The cache must be able to hold the longest request by itself. The oldest request can then always advance.
+    The cache must be able to hold the longest request by itself. The first running request can then always advance.
     """
 
     def __init__(self, limits: SchedulerLimits, cache: Cache, epoch: int = 1) -> None:
         self.cache = cache
         self.epoch = epoch
-        self.running: list[Request] = []  # The requests that have been admitted, oldest first.
+        self.queue = FairQueue()
+        self.running = self.queue.running  # The requests that have been admitted. Only the queue changes this list.
         self.in_flight: deque[Step] = deque()  # The steps in the ring, oldest first.
         self.preemptions = 0
         self.draft_counts = DraftCounts()
@@ -46,7 +44,6 @@ class Scheduler:
         self._limits = limits
         self._batcher = Batcher(limits, cache, self.images)
         self._live: set[Request] = set()  # Every request that has neither finished nor been cancelled.
-        self._queue: list[Request] = []  # A heap by arrival. A cancelled entry stays until it comes to the top.
         self._shared_prefixes = SharedPrefixes()
         self._next_arrival = 0
         self._next_step = 0
@@ -62,12 +59,13 @@ class Scheduler:
         """What decides on drafts in this epoch."""
         return self._batcher.draft_policy
 
-    def add(self, request: Request) -> None:
-        """Put a new request in the queue, behind all others of its priority."""
+    def add(self, request: Request, key_name: str = "") -> None:
+        """Put a new request in its key's queue, behind all others of its priority."""
+        request.scheduling.key_name = key_name
         request.scheduling.arrival = self._next_arrival
         self._next_arrival += 1
         self._live.add(request)
-        heapq.heappush(self._queue, request)
+        self.queue.add(request)
 
     def cancel(self, request: Request) -> None:
         """End a request, unless it has ended already. It keeps its pages until its steps in flight return."""
@@ -79,9 +77,7 @@ class Scheduler:
             self._note_stale_windows(request)
         if request.kv.holdings:
             self._stop_running(request)
-        # While the ring is broken nothing leaves the queue, so cancelled entries would pile up.
-        if len(self._queue) > 2 * len(self._live) + _CANCELLED_ENTRIES_TOLERATED:
-            self._queue = sorted(each for each in self._queue if each in self._live)
+        self.queue.remove(request)
 
     def schedule(self) -> Step | None:
         """Return the next step, if the ring has room for one and there is work. Call it until it returns None."""
@@ -99,7 +95,7 @@ class Scheduler:
         """Return an image for the first stage to encode, if it is free and one is needed. Tell `images` the outcome."""
         if self.epoch == _NO_EPOCH or not self._limits.image_tokens:
             return None
-        return self.images.start_job(self.running, self.in_flight)
+        return self.images.start_job(self.queue.in_prompt_order(self.running), self.in_flight)
 
     def expects(self, epoch: int, number: int) -> bool:
         """Say whether this step is the oldest in flight, and not one of an earlier epoch that has come back late."""
@@ -202,16 +198,18 @@ class Scheduler:
             return None
         blocked = self._find_missing_pages()
         if blocked is None:
-            self._admit()
-            runnable = self.running
+            last_must_rest = self._admit()
+            runnable = self.running[:-1] if last_must_rest else self.running
         else:
             runnable = self.running[:blocked]
         if self._limits.image_tokens:
             runnable = [request for request in runnable if not self.images.is_waiting(request)]
         self._queued = self.waiting
 
-        decodes, prompts = self._batcher.shape(self._isolate_suspect(runnable), self.in_flight, self._queued)
+        runnable = self.queue.in_prompt_order(self._isolate_suspect(runnable))
+        decodes, prompts = self._batcher.shape(runnable, self.in_flight, self._queued)
         if prompts:
+            self.queue.end_prompt_turn(prompts[0].request)
             return Step(self.epoch, self._next_step, decodes + prompts, len(decodes), Work.of(decodes + prompts))
         decodes.sort(key=lambda chunk: chunk.end - chunk.start)  # Kernels want the sequences of one token first.
         return self._step_of_decodes(decodes, is_ahead=False) if decodes else None
@@ -233,56 +231,75 @@ class Scheduler:
         return Step(self.epoch, self._next_step, chunks, len(chunks), Work.of(chunks), asks, is_ahead)
 
     def _find_missing_pages(self) -> int | None:
-        """Get pages for the running requests that lack some, oldest first, by preempting the newest.
+        """Get pages for the running requests that lack some, in their order, by preempting the last.
 
         Return None if all have their pages. Otherwise return the index in `running` of the first that has not. That
-        request and all newer ones get no more steps, so that the newest comes to rest and can be preempted.
+        request and all behind it get no more steps, so that the last comes to rest and can be preempted.
         """
         for index, request in enumerate(self.running):
             state = request.scheduling
             while state.lacks_pages and not self.cache.grow(request):
-                newest = self.running[-1]
-                if newest.scheduling.in_flight:
+                last = self.running[-1]
+                if last.scheduling.in_flight:
                     return index
-                self._preempt(newest)
+                self._preempt(last)
                 self.preemptions += 1
-                if newest is request:
+                if last is request:
                     return index
             state.lacks_pages = False
         return None
 
-    def _admit(self) -> None:
-        """Start waiting requests, strictly in order of arrival, so that nothing overtakes a preempted one."""
-        if not self._queue or len(self.running) >= self._limits.sequences:
-            return
-        # Prompts beyond a full step for each stage would only hold pages while they wait. What lies behind an image
-        # that is not ready does not count, or one slow image would keep all other requests out.
+    def _admit(self) -> bool:
+        """Start waiting requests, strictly in the queue's order, so that nothing overtakes one that lacks room.
+
+        A key that has more than its share makes room by a preemption. Return True if the last running request is to
+        be preempted for that, but is still in flight. It must then get no more steps.
+        """
+        # A key's prompts beyond a full step for each stage would only hold pages while they wait.
         most_backlog = self._limits.stages * self._limits.tokens
-        priority = self._queue[0].sampling.priority
-        backlog = self._backlog(priority)
+        backlogs: dict[tuple[str, int], int] = {}  # By key and priority.
+        passed_over: set[str] = set()  # The keys whose backlog is full.
         pages_looked_up = 0
-        while self._queue and len(self.running) < self._limits.sequences and backlog < most_backlog:
-            request = self._queue[0]
-            if request.sampling.priority != priority:
-                priority = request.sampling.priority
-                backlog = self._backlog(priority)
+        while request := self.queue.next_to_admit(passed_over):
+            has_slot = len(self.running) < self._limits.sequences
+            if not has_slot and not self.queue.may_take_slot(request):
+                return False
+            kind = request.scheduling.key_name, request.sampling.priority
+            if kind not in backlogs:
+                backlogs[kind] = self._backlog(request)
+            if backlogs[kind] >= most_backlog:
+                passed_over.add(request.scheduling.key_name)
                 continue
-            if request in self._live:
-                # Stopping early is safe: each request looked up so far runs, or follows one, so another step will come.
-                if pages_looked_up >= _PAGES_LOOKED_UP_PER_STEP or self.cache.is_blocked(request):
-                    return
+            # Stopping early is safe: some request is running, so another step will come.
+            if pages_looked_up >= _PAGES_LOOKED_UP_PER_STEP:
+                return False
+
+            if has_slot and not self.cache.is_blocked(request):
                 match = self.cache.match(request)
                 pages_looked_up += len(request.kv.hashes)
-                if not self._shared_prefixes.follow(request, match, self.cache.page_size):
-                    if not self.cache.admit(request, match):
-                        return
+                if self._shared_prefixes.follow(request, match, self.cache.page_size):
+                    self.queue.dequeue(request)
+                    continue
+                if self.cache.admit(request, match):
                     self._start_running(request, match)
-                    backlog += self.images.ready_tokens(request)
-            heapq.heappop(self._queue)
+                    backlogs[kind] += self.images.ready_tokens(request)
+                    continue
 
-    def _backlog(self, priority: int) -> int:
-        """Count the prompt tokens that are still to be sent before those of a new request with this priority."""
-        ahead = (each for each in self.running if each.sampling.priority <= priority)
+            if has_slot and not self.queue.may_take_pages(request):
+                return False
+            if self.running[-1].scheduling.in_flight:
+                return True
+            self._preempt(self.running[-1])
+            self.preemptions += 1
+        return False
+
+    def _backlog(self, request: Request) -> int:
+        """Count the prompt tokens that a waiting request's key has yet to send before those of that request.
+
+        What lies behind an image that is not ready does not count, or one slow image would keep all others out.
+        """
+        priority = request.sampling.priority
+        ahead = (each for each in self.queue.running_beside(request) if each.sampling.priority <= priority)
         return sum(self.images.ready_tokens(each) for each in ahead if not each.scheduling.decoding)
 
     def _isolate_suspect(self, requests: list[Request]) -> list[Request]:
@@ -344,14 +361,14 @@ class Scheduler:
         request.scheduling.scheduled = request.kv.computed
         request.record_cache_hit(request.kv.computed)
         self._shared_prefixes.lead(request, request.kv.hashes[match.hit :])
-        bisect.insort(self.running, request)
+        self.queue.start(request)
 
     def _preempt(self, request: Request) -> None:
         self._stop_running(request)
-        heapq.heappush(self._queue, request)
+        self.queue.requeue(request)
 
     def _stop_running(self, request: Request) -> None:
-        self.running.remove(request)
+        self.queue.stop(request)
         request.scheduling.decoding = False
         request.scheduling.lacks_pages = False
         self._wake_followers(request, request.kv.hashes)
@@ -363,4 +380,5 @@ class Scheduler:
 
     def _wake_followers(self, leader: Request, hashes: Sequence[bytes]) -> None:
         for follower in self._shared_prefixes.stop_leading(leader, hashes):
-            heapq.heappush(self._queue, follower)
+            if follower in self._live:
+                self.queue.requeue(follower)

@@ -15,12 +15,13 @@ from stagewise_router.api.reply import Reply
 MESSAGES_PATH = "/v1/messages"
 
 
-def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
+def add_anthropic_routes(routes: APIRouter, shared_intake: Intake) -> None:
     """Add the routes of the Messages API."""
 
     @routes.post(MESSAGES_PATH, openapi_extra=openapi_body(MessagesBody))
     async def create_message(request: Request) -> Response:
         """Write the assistant's next message in a conversation, as Anthropic's Messages API does."""
+        intake = shared_intake.for_request(request)
 
         async def prepare(data: bytes, request_id: str) -> Reply:
             return await intake.with_images(len(data), lambda: _parse_for_reply(intake, data, request_id))
@@ -30,6 +31,7 @@ def add_anthropic_routes(routes: APIRouter, intake: Intake) -> None:
     @routes.post(f"{MESSAGES_PATH}/count_tokens", openapi_extra=openapi_body(MessagesBody))
     async def count_message_tokens(request: Request) -> Response:
         """Count the tokens of a request's prompt."""
+        intake = shared_intake.for_request(request)
         async with receive_body(request) as data:
             return await intake.with_images(len(data), lambda: _parse_for_count(intake, data))
 

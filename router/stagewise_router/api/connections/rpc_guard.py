@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -14,6 +14,8 @@ from stagewise_proto.channels import SERVER_OPTIONS
 from stagewise_router.api.access import check_key
 from stagewise_router.api.api_errors import ApiError, translate
 from stagewise_router.api.connections.client_limits import ClientLimits
+from stagewise_router.keys.caller import Caller
+from stagewise_router.keys.keyring import Keyring
 
 CallContext = grpc.aio.ServicerContext[Any, Any]
 
@@ -37,11 +39,17 @@ def metadata_entry(context: CallContext, name: str) -> str:
     return ""
 
 
+def rpc_caller(context: CallContext, keyring: Keyring) -> Caller:
+    """Return the sender of a call, or raise a 401."""
+    authorization, traceparent = metadata_entry(context, "authorization"), metadata_entry(context, "traceparent")
+    return check_key(keyring, authorization, traceparent=traceparent)
+
+
 class RpcGuard(grpc.aio.ServerInterceptor):
     """Runs each call: it checks the key, times every read and write, and turns exceptions into gRPC statuses."""
 
-    def __init__(self, api_keys: Sequence[str], limits: ClientLimits) -> None:
-        self._api_keys = api_keys
+    def __init__(self, keyring: Keyring, limits: ClientLimits) -> None:
+        self._keyring = keyring
         self._limits = limits
         self._replying: set[object] = set()  # One entry for each call that owes its client a reply.
 
@@ -73,7 +81,7 @@ class RpcGuard(grpc.aio.ServerInterceptor):
     async def _run(self, handler: Any, _requests: object, context: CallContext) -> None:
         call = object()
         try:
-            check_key(self._api_keys, metadata_entry(context, "authorization"))
+            rpc_caller(context, self._keyring)
             if handler.request_streaming:  # Only reflection does this. Its callers keep it open, so no drain waits.
                 await self._send(handler.stream_stream(self._requests(context), context), context)
                 return
@@ -88,6 +96,8 @@ class RpcGuard(grpc.aio.ServerInterceptor):
             failure = translate(error)
             context.set_code(_GRPC_CODE_OF_HTTP_STATUS.get(failure.status, grpc.StatusCode.INTERNAL))
             context.set_details(str(failure)[:_MAX_ERROR_CHARACTERS])
+            if seconds := failure.headers.get("Retry-After"):
+                context.set_trailing_metadata((("retry-after", seconds),))
         finally:
             self._replying.discard(call)
 

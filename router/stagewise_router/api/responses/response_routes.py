@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from stagewise_router.api.access import key_of
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.body import Json
 from stagewise_router.api.http_input import openapi_body, receive_body
@@ -20,21 +19,21 @@ from stagewise_router.api.responses.responses_body import ResponsesBody
 from stagewise_router.api.schemas import ChatBody
 
 
-def add_response_routes(routes: APIRouter, intake: Intake) -> None:
+def add_response_routes(routes: APIRouter, shared_intake: Intake) -> None:
     """Add the routes of the Responses API, with an empty store."""
     store = ResponseStore()
-    api_keys = intake.router.settings.api_keys
 
-    async def read(request: Request, data: bytes) -> tuple[ResponsesBody, ResponseHistory]:
+    async def read(intake: Intake, data: bytes) -> tuple[ResponsesBody, ResponseHistory]:
         body = await intake.on_thread(len(data), lambda: intake.parse(ResponsesBody, data))
-        return body, ResponseHistory(store, key_of(request, api_keys), body, intake.max_model_len)
+        return body, ResponseHistory(store, intake.caller.owner, body, intake.max_model_len)
 
     @routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesBody))
     async def create_response(request: Request) -> Response:
         """Write the assistant's next items in a conversation, as OpenAI's Responses API does."""
+        intake = shared_intake.for_request(request)
 
         async def prepare(data: bytes, request_id: str) -> Reply:
-            body, history = await read(request, data)
+            body, history = await read(intake, data)
             size = len(data) + history.stored_bytes
             return await intake.with_images(size, lambda: _parse_for_reply(intake, body, history, request_id))
 
@@ -43,8 +42,9 @@ def add_response_routes(routes: APIRouter, intake: Intake) -> None:
     @routes.post("/v1/responses/input_tokens", openapi_extra=openapi_body(ResponsesBody))
     async def count_input_tokens(request: Request) -> Response:
         """Count the tokens of a request's prompt."""
+        intake = shared_intake.for_request(request)
         async with receive_body(request) as data:
-            body, history = await read(request, data)
+            body, history = await read(intake, data)
             size = len(data) + history.stored_bytes
             return await intake.with_images(size, lambda: _parse_for_count(intake, body, history))
 
@@ -53,12 +53,13 @@ def add_response_routes(routes: APIRouter, intake: Intake) -> None:
         """Return a stored response."""
         if request.query_params.get("stream") == "true":
             raise ApiError("A stored response cannot be streamed. Leave out stream.", param="stream")
-        return Response(store.get(key_of(request, api_keys), response_id).json, media_type="application/json")
+        owner = shared_intake.for_request(request).caller.owner
+        return Response(store.get(owner, response_id).json, media_type="application/json")
 
     @routes.delete("/v1/responses/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Json:
         """Forget a stored response."""
-        store.delete(key_of(request, api_keys), response_id)
+        store.delete(shared_intake.for_request(request).caller.owner, response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
 
