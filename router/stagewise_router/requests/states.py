@@ -16,7 +16,6 @@ class SchedulingState:
 
     arrival: int = 0  # Its place in the order of arrival.
     key_name: str = ""  # The named API key whose share it takes. All other requests have one share together.
-    first_admission: int = 0  # Its place in the order of admission, or 0 until it has been admitted.
     scheduled: int = 0  # How many leading tokens are computed, or on their way round the ring. Guesses count too.
     in_flight: int = 0  # How many steps in the ring hold a chunk of it.
     decoding: bool = False  # Whether all of its prompt has been scheduled. Its first token may be yet to come.

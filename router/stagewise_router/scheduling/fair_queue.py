@@ -1,10 +1,11 @@
 """Puts requests in order, so that API keys get equal shares however many requests each of them sends.
 
 Within one key, requests go by priority and then by arrival. Between keys, neither counts: the key with the fewest
-running requests goes first, and keys with equally many take turns.
+running requests goes first. Among keys with equally many, it is the one that has gone longest without ending a request.
 """
 
 import bisect
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -30,8 +31,8 @@ class FairQueue:
     def __init__(self) -> None:
         # Each key's first running request, then each key's second, and so on. The last is the first to be preempted.
         self.running: list[Request] = []
-        self._keys: dict[str, _KeyRequests] = {}  # Those with live requests. The one admitted from longest ago leads.
-        self._turns = 0  # A counter that orders events.
+        self._keys: dict[str, _KeyRequests] = {}  # Those with live requests, in the order that breaks ties.
+        self._prompt_turns = 0
 
     def waiting_of(self, key_name: str) -> int:
         """Count the requests of one key that wait to be admitted."""
@@ -46,17 +47,19 @@ class FairQueue:
         """Put a new request in its key's queue."""
         name = request.scheduling.key_name
         if name not in self._keys:
-            self._keys[name] = _KeyRequests(prompt_turn=self._turns)
+            self._keys[name] = _KeyRequests(prompt_turn=self._prompt_turns)
         self._keys[name].live += 1
         self.requeue(request)
 
     def remove(self, request: Request) -> None:
-        """Forget a request that has ended. It must not be running."""
+        """Forget a request that has ended and is not running, and send its key to the end of the line."""
         self.dequeue(request)
-        key = self._key_of(request)
+        name = request.scheduling.key_name
+        key = self._keys.pop(name)
         key.live -= 1
-        if not key.live:
-            del self._keys[request.scheduling.key_name]
+        if key.live:
+            self._keys[name] = key
+            self._order_running()
 
     def requeue(self, request: Request) -> None:
         """Put a request back at its place in its key's queue."""
@@ -75,12 +78,9 @@ class FairQueue:
         return min(keys, key=lambda key: len(key.running)).queued[0] if keys else None
 
     def start(self, request: Request) -> None:
-        """Move a request from its queue to the running ones, and its key to the end of the line."""
-        state = request.scheduling
+        """Move a request from its queue to the running ones."""
         self.dequeue(request)
-        state.first_admission = state.first_admission or self._next_turn()
-        key = self._keys[state.key_name] = self._keys.pop(state.key_name)
-        bisect.insort(key.running, request)
+        bisect.insort(self._key_of(request).running, request)
         self._order_running()
 
     def stop(self, request: Request) -> None:
@@ -121,25 +121,16 @@ class FairQueue:
 
     def end_prompt_turn(self, request: Request) -> None:
         """Note that this request's prompt has come first in a step, so that another key's does in the next."""
-        self._key_of(request).prompt_turn = self._next_turn()
+        self._prompt_turns += 1
+        self._key_of(request).prompt_turn = self._prompt_turns
 
     def _key_of(self, request: Request) -> _KeyRequests:
         return self._keys[request.scheduling.key_name]
-
-    def _next_turn(self) -> int:
-        self._turns += 1
-        return self._turns
 
     def _order_running(self) -> None:
         """Rebuild `running`, in place, because the scheduler preempts its last request while it walks through it."""
         lists = [key.running for key in self._keys.values() if key.running]
         if len(lists) == 1:
             self.running[:] = lists[0]
-            return
-        # Arrival must not break the tie between keys, since all of a flood may have arrived before another's request.
-        places = {
-            request: (place, request.scheduling.first_admission)
-            for running in lists
-            for place, request in enumerate(running)
-        }
-        self.running[:] = sorted(places, key=places.__getitem__)
+        else:
+            self.running[:] = [request for row in itertools.zip_longest(*lists) for request in row if request]
