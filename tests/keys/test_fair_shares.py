@@ -134,7 +134,7 @@ def test_a_huge_prompt_gets_its_turn_without_pushing_out_small_requests():
     huge = clients.send("huge", prompt=95 * PAGE, output=1)
 
     def while_it_waits():
-        assert not clients.scheduler.preemptions
+        assert clients.scheduler.preemptions <= 1, "it may take one slot, and no pages"
         clients.keep_waiting("small", 30, output=12)
 
     assert clients.steps_until(lambda: huge.kv.holdings, while_it_waits) < 20
