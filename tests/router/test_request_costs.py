@@ -29,6 +29,7 @@ from stagewise_router.api.json_blocks import json_fragments, next_block
 from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody
 from stagewise_router.engine import wire
 from stagewise_router.engine.streams import TokenStream
+from stagewise_router.keys.caller import Caller
 from stagewise_router.keys.keyring import Keyring
 from stagewise_router.kv import hashes
 from stagewise_router.requests.request import Request, ScoredToken
@@ -268,7 +269,7 @@ def test_a_grpc_prompt_is_measured_before_it_is_copied(router, monkeypatch):
     calls = spy(monkeypatch, intake.Intake, "parse")
     request = router_pb2.GenerateRequest(prompt=router_pb2.Prompt(token_ids=[5] * CONTEXT))
     with pytest.raises(ApiError, match="maximum context length"):
-        asyncio.run(grpc_input.generation_from_grpc(router, request))
+        asyncio.run(grpc_input.generation_from_grpc(router, request, Caller()))
     assert not calls
 
 
