@@ -92,7 +92,7 @@ async def _serve(
     """Run the router and its servers until a signal or a failure, and then stop them in order."""
     settings = router.settings
     bodies = BodyBudget(limits)
-    rpc_guard = RpcGuard(settings.api_keys, limits)
+    rpc_guard = RpcGuard(router.keyring, limits)
     rpc_server = None
     if settings.grpc_port is not None:
         rpc_server, rpc_address = await router_service.start(router, settings.grpc_port, rpc_guard, bodies)
@@ -110,14 +110,18 @@ async def _serve(
     work = asyncio.create_task(_run_router(router, stages, bodies, _url(settings, listener)))
     drained = asyncio.create_task(drain_on_sigterm())
     told_to_stop = asyncio.create_task(signals.stop.wait())
-    tasks = [work, http_server.running, drained, told_to_stop]
+    watching_keys = asyncio.create_task(router.keyring.watch())
+    tasks = [work, http_server.running, drained, told_to_stop, watching_keys]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    watching_keys.cancel()
     work.cancel()
     await _briefly(work)
     await _briefly(router.close())
     await http_server.close(STOP_STEP_SECONDS)
     if rpc_server:
         await rpc_server.stop(STOP_STEP_SECONDS)
+    if router.traces:
+        await asyncio.to_thread(router.traces.close)
     for task in ended:
         task.result()  # This raises the failure, if it was one that stopped the router.
 

@@ -58,6 +58,13 @@ def test_a_routers_refusal_reaches_the_client_as_it_is(server, body):
     assert (through.status_code, through.json()) == (400, direct.json())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_as_windows_saves_it_finds_its_model(server, encoding):
+    for name in "m", "org/other":
+        body = json.dumps({"model": name, "prompt": "狐", "max_tokens": 1}, ensure_ascii=False).encode(encoding)
+        assert server.http.post("/v1/completions", content=body).json()["model"] == name
+
+
 def test_headers_pass_both_ways(server):
     headers = {"origin": ORIGIN, "x-request-id": "mine", JOURNAL_HEADER: "7"}
     for stream in False, True:

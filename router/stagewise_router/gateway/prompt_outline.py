@@ -12,10 +12,13 @@ from typing import Any
 import pydantic_core
 import xxhash
 
+from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.body import as_utf8
 from stagewise_router.api.json_blocks import to_json
 from stagewise_router.api.json_limits import JsonTally
 
 _PREAMBLE_FIELDS = "cache_salt", "tools", "instructions", "system"  # These come before a conversation's messages.
+_MOST_VALUES = 1 << 21  # Parsing this many holds up every stream for about 50 ms.
 _MOST_PREFIXES = 512  # Conversations that agree for this long count as one.
 # A long text is cut in several places, since requests may share its start. The cuts lie ever further apart.
 _FIRST_CUT_BYTES = 256
@@ -36,7 +39,11 @@ class PromptOutline:
 
 def outline_of(body: bytes) -> PromptOutline:
     """Return the outline of a body for any of the APIs. It checks nothing that a router is going to check."""
-    JsonTally().add(body)
+    body = as_utf8(body)
+    tally = JsonTally()
+    tally.add(body)
+    if tally.commas > _MOST_VALUES:
+        raise ApiError(f"The body is over the limit of {_MOST_VALUES} values, such as token ids. Shorten it.")
     try:
         fields = pydantic_core.from_json(body)
     except ValueError:
