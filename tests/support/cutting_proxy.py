@@ -12,7 +12,7 @@ from stagewise_router.api.relay.relay_frames import FRAMES_TYPE, JOURNAL_HEADER,
 
 
 class CuttingProxy(ThreadingHTTPServer):
-    """Sends each POST to the next of `routers`. It cuts a reply at a random byte, after up to `most_batches` batches."""
+    """Sends each POST to the next of `routers`. It cuts a reply at a random byte, after `most_batches` at most."""
 
     def __init__(self, routers, most_batches=3):
         super().__init__(("127.0.0.1", 0), _Handler)

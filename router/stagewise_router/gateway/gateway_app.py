@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
@@ -46,7 +47,7 @@ class GatewayApp:
         self._bodies = BodyBudget(limits)
         self._metrics = GatewayMetrics(fleet)
         self._outliner = ThreadPoolExecutor(1, "outlines")
-        self._own_routes = {
+        self._own_routes: dict[str, Callable[[], Response]] = {
             "/health": self._health,
             "/metrics": self._prometheus,
             "/status": lambda: JSONResponse(self._status()),
