@@ -77,6 +77,11 @@ class ApiClient:
         with self._request("GET", route, timeout=_QUERY_TIMEOUT_SECONDS) as response:
             return json.loads(response.read())
 
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        """Send JSON to a route, and return the JSON of its answer, however long that takes."""
+        with self._request("POST", route, json.dumps(body)) as response:
+            return json.loads(response.read())
+
     def first_model(self) -> str:
         """Return the name of the first model that the server lists."""
         with self._request("GET", "v1/models", timeout=_QUERY_TIMEOUT_SECONDS) as response:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from stagewise._bench.command import bench
-from stagewise._flags.credential_flags import with_credentials
+from stagewise._flags.credential_flags import with_credentials, with_token
 from stagewise._flags.declaration import Topic, option, parse_flag
 from stagewise._flags.shared_flags import (
     DEFAULT_LISTEN,
@@ -21,14 +21,16 @@ from stagewise._flags.shared_flags import (
     Url,
     address_list,
 )
+from stagewise._terminal import printable
 from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
-from stagewise_proto.errors import StagewiseError
+from stagewise_proto.errors import StagewiseError, describe_layers
 from stagewise_router.control.discovery import Directory
 from stagewise_router.settings import RouterSettings
 
 app = typer.Typer()
 _Role = StrEnum("_Role", "router stages")
+_HostAction = StrEnum("_HostAction", "add drain")
 
 
 def _fetch_status(url: str, api_key: str | None) -> dict[str, Any]:
@@ -60,6 +62,30 @@ def _show_status(
         _status.show(status)
     if status["state"] != "serving":
         raise typer.Exit(1)
+
+
+@app.command("cluster")
+@with_token
+def _change_hosts(
+    credentials: Credentials,
+    action: Annotated[_HostAction, typer.Argument(help="Whether to put stages into the ring, or take them out.")],
+    address: Annotated[
+        str, typer.Argument(help="The stage as HOST or HOST:PORT, or several as HOST:FIRST-LAST or with commas.")
+    ],
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Add a host to a running router, or drain one. It returns when the change is made, and no request is lost."""
+    from stagewise._client import ApiClient
+
+    if not parse_addresses([address]):
+        raise StagewiseError("ADDRESS is empty. Give a stage's HOST:PORT.")
+    ring = ApiClient(url, credentials.token or "").post(f"cluster/{action}", {"address": address})
+    if not (isinstance(ring, dict) and {"stages", "max_model_len"} <= ring.keys()):
+        raise StagewiseError(f"{url} is not a Stagewise router. Check --url.")
+    for rank, stage in enumerate(ring["stages"]):
+        layers = describe_layers(range(*stage["layers"])) if stage["layers"] else "to load"
+        print(printable(f"stage {rank} ({stage['address']}) has layers {layers}"))
+    print(printable(f"A request may have up to {ring['max_model_len']} tokens."))
 
 
 @app.command("doctor")

@@ -1,6 +1,7 @@
 """Starts the stages of `stagewise serve` and `stagewise node` on this machine, and sees that none outlives it."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from stagewise import _variables
 from stagewise._stage_ranks import StageCommand, StageRanks
 from stagewise_proto.channels import Address
+
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class LocalStages:
@@ -30,6 +33,14 @@ class LocalStages:
         """Start every stage, without waiting for it to listen."""
         for command in self._commands:
             self._stages.append(StageRanks(command, command.listen, self._environment))
+
+    def drain_all(self, timeout: float) -> None:
+        """Tell every stage to exit once its router can do without it, and wait up to `timeout` seconds for that."""
+        for stage in self._stages:
+            stage.drain()
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and not all(stage.describe_exit() for stage in self._stages):
+            time.sleep(_DRAIN_POLL_SECONDS)
 
     def kill_all(self) -> None:
         """Kill every stage and wait until it is gone."""
@@ -59,6 +70,10 @@ class LocalStages:
         """Say how the first stage that has exited did so, or return None if all are running."""
         return next(filter(None, (stage.describe_exit() for stage in self._stages)), None)
 
+    def has_failure(self) -> bool:
+        """Say whether some stage has exited without being told to."""
+        return any(stage.describe_exit() and not stage.has_drained() for stage in self._stages)
+
     def restart_exited(self) -> None:
         """Start all ranks of each stage again of which any has exited, at the address that the stage had."""
         for index, stage in enumerate(self._stages):
@@ -85,6 +100,10 @@ class RemoteStages:
     def describe_exit(self) -> str | None:
         """Return None, since this host cannot see the processes of another."""
         return None
+
+    def has_failure(self) -> bool:
+        """Return False, for the same reason."""
+        return False
 
     def restart_exited(self) -> None:
         """Do nothing, since a remote stage is restarted by its own host."""

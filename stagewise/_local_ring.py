@@ -10,7 +10,7 @@ from typing import Self
 
 from stagewise import _assignment, _launcher
 from stagewise._stage_ranks import StageCommand
-from stagewise_proto.channels import Address
+from stagewise_proto.channels import DEFAULT_DRAIN_TIMEOUT, Address
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.group.rank_setup import CollectivesUnavailable
 
@@ -61,14 +61,20 @@ class RingShape:
 
 @contextmanager
 def launch_ring(
-    shape: RingShape, source: pb.ModelSource, device: str, threads: int | None, token: str | None
+    shape: RingShape,
+    source: pb.ModelSource,
+    device: str,
+    threads: int | None,
+    token: str | None,
+    drain_timeout: float = DEFAULT_DRAIN_TIMEOUT,
 ) -> Iterator[_launcher.LocalStages]:
     """Start the stages, and kill them when the block ends. Ranks that cannot run together become stages."""
 
     def commands(shape: RingShape) -> list[StageCommand]:
         groups = _assignment.with_threads(_assignment.assign_devices(device, shape.stages, shape.ranks), threads)
         listen = Address("127.0.0.1", 0)
-        return [StageCommand(f"Stage {index}", listen, each, ["--quiet"]) for index, each in enumerate(groups)]
+        flags = "--quiet", f"--drain-timeout={drain_timeout}"
+        return [StageCommand(f"Stage {index}", listen, each, flags) for index, each in enumerate(groups)]
 
     def as_stages(reason: str) -> list[StageCommand]:
         return commands(shape.with_ranks_up_to(1, reason))

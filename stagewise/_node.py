@@ -20,9 +20,17 @@ _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 
 
+class _Terminated(SystemExit):
+    """This process has had a SIGTERM. The first drains its stages, and a second cuts that short."""
+
+
+def _on_sigterm(*_: object) -> NoReturn:
+    raise _Terminated(0)
+
+
 def run(flags: StageFlags, credentials: Credentials, count: int | None, address_file: Path | None) -> NoReturn:
     """Start the stages, and restart any that exits, until this process is told to stop."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _on_sigterm)
     commands = _stage_commands(flags, credentials, count)
     with _launcher.launch(commands, credentials.token) as stages:
         addresses = stages.addresses()
@@ -32,25 +40,29 @@ def run(flags: StageFlags, credentials: Credentials, count: int | None, address_
             _log.info("%s%s (%s)", READY_PREFIX, address, command.devices)
         if flags.listen.port and len(addresses) > 1:  # With port 0, the ports are not consecutive.
             _log.info("In the router's --stage, this node is HOST:%d-%d", addresses[0].port, addresses[-1].port)
-        _keep_running(stages)
+        _keep_running(stages, flags.drain_timeout)
 
 
 def run_one_stage(flags: StageFlags, credentials: Credentials) -> NoReturn:
     """Start the ranks of a single stage, and restart them all if any exits, until this process is told to stop."""
-    for stop in signal.SIGINT, signal.SIGTERM:
-        signal.signal(stop, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _on_sigterm)
     with _launcher.launch(_stage_commands(flags, credentials, count=1), credentials.token) as stages:
         (address,) = stages.addresses()
         _log.info("%s%s", READY_PREFIX, address)
-        _keep_running(stages)
+        _keep_running(stages, flags.drain_timeout)
 
 
-def _keep_running(stages: _launcher.LocalStages) -> NoReturn:
-    while True:
-        time.sleep(_POLL_SECONDS)
-        if description := stages.describe_exit():
-            _log.error("%s Starting it again.", description)
-            stages.restart_exited()
+def _keep_running(stages: _launcher.LocalStages, drain_timeout: float) -> NoReturn:
+    try:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            if description := stages.describe_exit():
+                _log.log(logging.ERROR if stages.has_failure() else logging.INFO, "%s Starting it again.", description)
+                stages.restart_exited()
+    except _Terminated:
+        stages.drain_all(drain_timeout)
+        raise
 
 
 def _stage_commands(flags: StageFlags, credentials: Credentials, count: int | None) -> list[StageCommand]:
@@ -71,6 +83,7 @@ def _inherited_flags(flags: StageFlags, credentials: Credentials, index: int) ->
     values: dict[str, object] = {
         "attention-backend": flags.attention_backend,
         "kernel-check": flags.kernel_check,
+        "drain-timeout": flags.drain_timeout,
         "tls-cert": credentials.cert,
         "tls-key": credentials.key,
         "tls-ca": credentials.ca,

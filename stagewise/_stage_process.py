@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from typing import NoReturn
 
 from stagewise import _assignment
 from stagewise._flags.stage_flags import StageFlags
@@ -54,9 +55,8 @@ def _serve(
     supervised: bool,
     announce: Callable[[str], None],
 ) -> None:
-    # An orderly exit would wait for threads that are inside a kernel or a download.
-    signal.signal(signal.SIGINT, lambda *_: os._exit(0))
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGINT, _exit_now)
+    signal.signal(signal.SIGTERM, _exit_now)
 
     cores = _assignment.usable_cores()
     threads = flags.threads or cores
@@ -68,9 +68,11 @@ def _serve(
     from stagewise_stage.group.follower import Follower
     from stagewise_stage.group.own_rank import OwnRank
     from stagewise_stage.rpc import grpc_server
+    from stagewise_stage.rpc.farewell import Farewell
     from stagewise_stage.rpc.stage_service import StageSettings
 
     if setup and setup.rank > 0:
+        signal.signal(signal.SIGTERM, _carry_on)  # Rank 0 drains the stage, and the others exit when it does.
         Follower(OwnRank(flags.device, threads, takes_every_core, setup)).run()
     settings = StageSettings(
         flags.listen,
@@ -87,9 +89,27 @@ def _serve(
         rank_setup=setup,
         expert_parallel=flags.expert_parallel,
     )
-    server, address = grpc_server.start(settings)
+    farewell = Farewell()
+    server, address = grpc_server.start(settings, farewell)
+
+    def drain_and_exit(*_: object) -> NoReturn:
+        # systemd signals every process of a service, so a launcher's child gets one SIGTERM twice.
+        signal.signal(signal.SIGTERM, _carry_on if supervised else _exit_now)
+        farewell.leave(flags.drain_timeout)  # This blocks only the main thread, which has nothing else to do.
+        _exit_now()
+
+    signal.signal(signal.SIGTERM, drain_and_exit)
     announce(f"{READY_PREFIX}{address}")
     server.wait_for_termination()
+
+
+def _exit_now(*_: object) -> NoReturn:
+    """End the process. An orderly exit would wait for threads that are inside a kernel or a download."""
+    os._exit(0)
+
+
+def _carry_on(*_: object) -> None:
+    """Ignore a signal. Unlike SIG_IGN, this is not inherited by the compilers that the stage starts."""
 
 
 def _exit_with_parent() -> None:

@@ -78,6 +78,8 @@ class StageRanks:
 
         A rank that a signal has kept stopped for too long counts as having exited.
         """
+        if self.has_drained():
+            return f"{self._command.name} was told to stop, and has."
         statuses = [process.poll() for process in self.processes]
         if -signal.SIGKILL in statuses:
             name = self._name_of(statuses.index(-signal.SIGKILL))
@@ -93,6 +95,15 @@ class StageRanks:
             if self._stays_stopped(rank):
                 return f"{self._name_of(rank)} has been stopped by a signal for {_STOPPED_SECONDS} s."
         return None
+
+    def drain(self) -> None:
+        """Tell the stage to exit as soon as its router can do without it."""
+        self.processes[0].terminate()
+
+    def has_drained(self) -> bool:
+        """Say whether the stage has exited because it was told to. After a fault, some rank's status is not 0."""
+        statuses = [process.poll() for process in self.processes]
+        return statuses[0] == 0 and not any(statuses)
 
     def kill(self) -> None:
         """Kill every rank and wait until it is gone. A stage holds nothing that is worth saving."""

@@ -20,6 +20,8 @@ _COLOURS = {
     "serving": "green",
     "failed": "red",
     "error": "red",
+    "changing": "yellow",
+    "leaving": "yellow",
     "recovering": "yellow",
     "stalled": "yellow",
     "warning": "yellow",
@@ -51,6 +53,10 @@ def _sections(status: _Json) -> Iterator[RenderableType]:
     layer_count = status.get("layer_count")  # It is absent until the ring has first formed.
     headings = "rank", "address", "state", "device", "layers", "backends", "weights", "cache"
     yield _table(headings, [_stage_row(each, layer_count) for each in members])
+    if change := status.get("change"):  # An older router reports neither this nor drained hosts.
+        yield Text(printable(f"The router is {change}."), "yellow")
+    if drained := status.get("drained"):
+        yield Text(printable(f"Drained, and out until added again: {', '.join(drained)}"), "dim")
     yield from _rank_sections([each for each in members if _has_several_ranks(each)])
     if faults := _faults(status, members):
         yield Text(printable("\n".join(faults)), "red")
@@ -72,6 +78,8 @@ def _state(status: _Json) -> str:
 
 def _stage_row(stage: _Json, layer_count: int | None) -> _Row:
     state = "stalled" if stage.get("holdup") else stage["state"]
+    if stage.get("leaving"):
+        state = "leaving"
     if progress := stage["progress"]:
         state = f"{progress['phase']} {progress['done_bytes'] / progress['total_bytes']:.0%}"
     cache = stage.get("cache")

@@ -80,7 +80,8 @@ def _serve(
     settings.check_stage_count(shape.stages)
     listener = _listen(settings)
     source = _pin(settings, model_may_be_key)
-    with _local_ring.launch_ring(shape, source, device, threads, credentials.token) as local_stages:
+    ring = _local_ring.launch_ring(shape, source, device, threads, credentials.token, settings.drain_timeout)
+    with ring as local_stages:
         _run_router(settings, source, listener, local_stages)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stagewise_proto.errors import StagewiseError
 
 DEFAULT_TIMEOUT = 5.0  # Seconds within which a silent peer is noticed.
+DEFAULT_DRAIN_TIMEOUT = 30.0  # Seconds for which a router or a stage may go on serving after SIGTERM.
 DEFAULT_PORT = 50051
 MAX_PORT = 65535
 MAX_LOCAL_STAGES = 64  # On one host. A longer range of ports is taken for a typing mistake.

@@ -23,3 +23,5 @@ class Feature(StrEnum):
     # The stage answers CheckTower and EncodeImage, obeys `LoadRequest.tower`, and reads a step's `image_rows` and
     # `rotary_positions`.
     IMAGES = "images"
+    # The stage answers Fetch. After SIGTERM it sets `Pulse.is_leaving`, and obeys `Beat.is_needed`.
+    HANDOVER = "handover"

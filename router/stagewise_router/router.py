@@ -10,7 +10,9 @@ from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.image_files import BadImage
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.control.changeover import Changeover
 from stagewise_router.control.cluster import Cluster
+from stagewise_router.control.host_commands import HostCommands
 from stagewise_router.control.recovery import Supervisor
 from stagewise_router.control.startup import start_up
 from stagewise_router.engine.engine import Engine
@@ -34,6 +36,8 @@ class Serving:
 
     engine: Engine
     text: ModelText
+    changeover: Changeover
+    hosts: HostCommands
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,16 @@ class Router:
             self._cluster.drafter_choice.draft_model = await asyncio.to_thread(pin_draft_model, name, text.tokenizer)
         await asyncio.to_thread(self._prepare_for_images, text)
         pipeline, ring = await start_up(self._cluster)
-        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
+        engine = Engine(self.settings, pipeline, ring, self.metrics)
+        changeover = Changeover(self._cluster, engine)
+        self._serving = Serving(engine, text, changeover, HostCommands(self._cluster, engine, changeover))
         gc.freeze()  # Otherwise a full collection would walk all of transformers between two tokens.
 
     async def run(self) -> list[NoReturn]:
         """Serve, and recover from every fault, until cancelled."""
         engine = self.serving().engine
-        return await together(
-            [Supervisor(self._cluster, engine).run(), engine.keep_streams_alive(), self._holdups.run()]
-        )
+        supervisor = Supervisor(self._cluster, engine, self.serving().changeover)
+        return await together([supervisor.run(), engine.keep_streams_alive(), self._holdups.run()])
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the open ones to end."""
@@ -115,7 +120,8 @@ class Router:
         """Raise Unavailable, naming the stage at fault, unless the whole ring can serve."""
         engine = self.serving().engine
         if engine.fault and not engine.closing:
-            raise Unavailable(f"The ring is recovering: {engine.fault}. Now {self._activities()}.")
+            doing = "changing" if engine.is_changing else "recovering"
+            raise Unavailable(f"The ring is {doing}: {engine.fault}. Now {self._activities()}.")
         if engine.refusal:
             raise Unavailable(engine.refusal)
 
@@ -124,12 +130,20 @@ class Router:
         members = self._cluster.members
         return [member.address for member in members.stages + members.spares]
 
+    def describe_ring(self) -> dict[str, Any]:
+        """Return the reply to an add or a drain: where the layers are, and how long a request may be."""
+        state = self._state()
+        stages = [{"address": stage["address"], "layers": stage["layers"]} for stage in state["stages"]]
+        return {"stages": stages, "max_model_len": state["max_model_len"]}
+
     def status(self) -> dict[str, Any]:
         """Return the JSON of /status."""
         state = self._state()
         pace = describe_pace(self._serving.engine.ring, state) if self._serving else None
         events = list(self._recent_log.latest)
         state["images_per_prompt"] = self.settings.images_per_prompt if self.takes_images else 0
+        change = self._serving.changeover.current if self._serving else None
+        state["change"] = str(change) if change else None
         return state | {"traffic": self.metrics.traffic(), "pace": pace, "events": events}
 
     def _prepare_for_images(self, text: ModelText) -> None:

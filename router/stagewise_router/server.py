@@ -73,6 +73,9 @@ class StageSupplier(Protocol):
     def describe_exit(self) -> str | None:
         """Say how a stage's process exited, or return None if none is known to have."""
 
+    def has_failure(self) -> bool:
+        """Say whether some stage's process has exited without being told to."""
+
     def restart_exited(self) -> None:
         """Start each stage that has exited again, if this supplier started it."""
 
@@ -170,7 +173,8 @@ def _url(settings: RouterSettings, listener: socket.socket) -> str:
 async def _keep_stages_running(stages: StageSupplier) -> NoReturn:
     """Restart every stage that exits."""
     while True:
-        _log.error("%s Starting it again.", await _wait_for_exit(stages))
+        description = await _wait_for_exit(stages)
+        _log.log(logging.ERROR if stages.has_failure() else logging.INFO, "%s Starting it again.", description)
         await asyncio.to_thread(stages.restart_exited)  # A process may take seconds to let go of its GPU.
         await asyncio.sleep(_RESTART_PAUSE_SECONDS)
 

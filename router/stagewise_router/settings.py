@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
 
-from stagewise_proto.channels import DEFAULT_TIMEOUT
+from stagewise_proto.channels import DEFAULT_DRAIN_TIMEOUT, DEFAULT_TIMEOUT
 from stagewise_proto.credentials import Credentials, check_key_pair, check_secret
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
@@ -92,8 +92,9 @@ class RouterSettings:
     max_queued_requests: int = 1024
     stage_timeout: float = DEFAULT_TIMEOUT
     resplit_after: float = 30.0
+    regrow_after: float = 10.0
     recovery_timeout: float = 300.0
-    drain_timeout: float = 30.0
+    drain_timeout: float = DEFAULT_DRAIN_TIMEOUT
 
     def __post_init__(self) -> None:
         for key in self.api_keys:

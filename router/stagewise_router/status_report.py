@@ -26,6 +26,7 @@ def describe_router(model: str, members: Members, engine: Engine | None, holdups
         "model": model,
         "stages": stages,
         "spares": [_describe_stage(spare, holdups) for spare in members.spares],
+        "drained": list(map(str, members.drained)),
     }
     if engine is None:
         return status
@@ -34,8 +35,9 @@ def describe_router(model: str, members: Members, engine: Engine | None, holdups
             stage["cache"] = _describe_stage_cache(engine, rank)
     pipeline, scheduler = engine.pipeline, engine.scheduler
     return status | {
-        "error": engine.fault,
+        "error": None if engine.is_changing else engine.fault,
         "recoveries": engine.recoveries,
+        "changes": engine.changes,
         "dtype": pipeline.plan.model.dtype,
         "max_model_len": pipeline.max_model_len,
         "layer_count": len(pipeline.plan.model.layers),
@@ -78,7 +80,9 @@ def _state(engine: Engine | None) -> str:
         return "draining"
     if not engine.fault:
         return "serving"
-    return "failed" if engine.refusal else "recovering"
+    if engine.refusal:
+        return "failed"
+    return "changing" if engine.is_changing else "recovering"
 
 
 def _describe_stage(stage: StageHandle, holdups: HoldupDetector) -> _Json:
@@ -87,6 +91,8 @@ def _describe_stage(stage: StageHandle, holdups: HoldupDetector) -> _Json:
         "rank": stage.rank,
         "address": str(stage.address),
         "state": stage.state.value,
+        "role": "spare" if stage.is_spare else "stage",
+        "leaving": stage.is_up and stage.is_leaving,
         "error": stage.fault if stage.state is StageState.FAILED or stage.refusal else None,
         "holdup": _holdup(stage, holdups),
         "progress": _describe_progress(stage.progress) if stage.progress.total_bytes else None,

@@ -427,6 +427,16 @@ def _build_settings(
             min=0,
         ),
     ] = RouterSettings.resplit_after,
+    regrow_after: Annotated[
+        float,
+        option(
+            "regrow-after",
+            Topic.RECOVERY,
+            "The number of seconds for which a host must stay up before a ring that is too short takes it in. With "
+            "inf, only `stagewise cluster add` makes the ring longer.",
+            min=1,
+        ),
+    ] = RouterSettings.regrow_after,
     recovery_timeout: Annotated[
         float,
         option(
@@ -521,6 +531,7 @@ def _build_settings(
         max_queued_requests=max_queued_requests,
         stage_timeout=stage_timeout,
         resplit_after=resplit_after,
+        regrow_after=regrow_after,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
     )

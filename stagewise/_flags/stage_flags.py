@@ -19,7 +19,7 @@ from stagewise._flags.shared_flags import (
     Threads,
     use_download_dir,
 )
-from stagewise_proto.channels import MAX_PORT, Address
+from stagewise_proto.channels import DEFAULT_DRAIN_TIMEOUT, MAX_PORT, Address
 from stagewise_proto.credentials import Credentials
 from stagewise_proto.errors import StagewiseError
 from stagewise_router.placement.layer_split import parse_range
@@ -40,6 +40,7 @@ class StageFlags:
     kernel_check: str | None  # None leaves the choice to the router.
     insecure: bool
     metrics_port: int | None
+    drain_timeout: float
 
     def check_guarded(self, credentials: Credentials) -> None:
         """Refuse to listen beyond loopback with nothing to keep strangers out, unless --insecure allows it."""
@@ -82,6 +83,16 @@ def _build_stage_flags(
             max=MAX_PORT,
         ),
     ] = None,
+    drain_timeout: Annotated[
+        float,
+        option(
+            "drain-timeout",
+            Topic.RECOVERY,
+            "The number of seconds for which a stage goes on serving after SIGTERM, while its router moves its layers.",
+            min=0,
+            max=1e6,
+        ),
+    ] = DEFAULT_DRAIN_TIMEOUT,
     log_format: LogFormatFlag = LogFormat.text,  # Its callback applies it.
     insecure: Annotated[
         bool, option("insecure", Topic.SECURITY, "Allow listening beyond loopback with no token and no mutual TLS.")
@@ -100,6 +111,7 @@ def _build_stage_flags(
         kernel_check=None if kernel_check is KernelCheck.auto else kernel_check.value,
         insecure=insecure,
         metrics_port=metrics_port,
+        drain_timeout=drain_timeout,
     )
 
 

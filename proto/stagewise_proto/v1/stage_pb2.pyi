@@ -156,15 +156,17 @@ class StepRecord(_message.Message):
     def __init__(self, number: _Optional[int] = ..., tokens: _Optional[int] = ..., sequences: _Optional[int] = ..., seconds_ago: _Optional[float] = ..., wait_ms: _Optional[float] = ..., compute_ms: _Optional[float] = ..., send_ms: _Optional[float] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class Beat(_message.Message):
-    __slots__ = ("router_id", "lease_seconds")
+    __slots__ = ("router_id", "lease_seconds", "is_needed")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_NEEDED_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     lease_seconds: float
-    def __init__(self, router_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    is_needed: bool
+    def __init__(self, router_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., is_needed: bool = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("progress", "stalled_seconds", "clock", "idle_seconds", "steps_received", "compiler_seconds", "ranks", "collectives", "compute_seconds")
+    __slots__ = ("progress", "stalled_seconds", "clock", "idle_seconds", "steps_received", "compiler_seconds", "ranks", "collectives", "compute_seconds", "is_leaving")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +176,7 @@ class Pulse(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_LEAVING_FIELD_NUMBER: _ClassVar[int]
     progress: Progress
     stalled_seconds: float
     clock: float
@@ -183,7 +186,8 @@ class Pulse(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
     collectives: str
     compute_seconds: float
-    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., stalled_seconds: _Optional[float] = ..., clock: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., steps_received: _Optional[int] = ..., compiler_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., collectives: _Optional[str] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+    is_leaving: bool
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., stalled_seconds: _Optional[float] = ..., clock: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., steps_received: _Optional[int] = ..., compiler_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., collectives: _Optional[str] = ..., compute_seconds: _Optional[float] = ..., is_leaving: bool = ...) -> None: ...
 
 class MeasureRequest(_message.Message):
     __slots__ = ("router_id",)
@@ -506,6 +510,10 @@ class LoadRequest(_message.Message):
     drafter: ModelSpec
     tower: TowerSpec
     def __init__(self, model: _Optional[_Union[ModelSpec, _Mapping]] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., limits: _Optional[_Union[StepLimits, _Mapping]] = ..., attention_backend: _Optional[str] = ..., enforce_eager: bool = ..., router_id: _Optional[str] = ..., int8_activations: bool = ..., kernel_check: _Optional[str] = ..., expert_parallel: bool = ..., drafter: _Optional[_Union[ModelSpec, _Mapping]] = ..., tower: _Optional[_Union[TowerSpec, _Mapping]] = ...) -> None: ...
+
+class FetchReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ("layers", "backends", "page_multiple", "weight_bytes", "working_bytes", "kernels", "graphs", "load_id", "model", "model_layers", "kernel_check", "ranks", "generic_path", "drafter", "drafter_error", "tower", "tower_error")

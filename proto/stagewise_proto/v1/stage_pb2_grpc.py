@@ -59,6 +59,11 @@ class StageStub(object):
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.SerializeToString,
                 response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.FromString,
                 )
+        self.Fetch = channel.unary_unary(
+                '/stagewise.v1.Stage/Fetch',
+                request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
+                response_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.FetchReply.FromString,
+                )
         self.Load = channel.unary_unary(
                 '/stagewise.v1.Stage/Load',
                 request_serializer=stagewise__proto_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
@@ -158,6 +163,14 @@ class StageServicer(object):
 
     def Check(self, request, context):
         """Checks the tensors of a range of layers from file headers. Fetches no weights and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Downloads the files that Load would need for the same request. An open epoch goes on meanwhile. It needs the
+        feature "handover".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -264,6 +277,11 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Check,
                     request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.FromString,
                     response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.SerializeToString,
+            ),
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=stagewise__proto_dot_v1_dot_stage__pb2.LoadRequest.FromString,
+                    response_serializer=stagewise__proto_dot_v1_dot_stage__pb2.FetchReply.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
@@ -460,6 +478,23 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Check',
             stagewise__proto_dot_v1_dot_stage__pb2.CheckRequest.SerializeToString,
             stagewise__proto_dot_v1_dot_stage__pb2.CheckReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/stagewise.v1.Stage/Fetch',
+            stagewise__proto_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
+            stagewise__proto_dot_v1_dot_stage__pb2.FetchReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

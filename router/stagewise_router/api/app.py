@@ -11,6 +11,7 @@ from stagewise_router.api.access import key_of
 from stagewise_router.api.anthropic.anthropic_errors import anthropic_error
 from stagewise_router.api.anthropic.anthropic_routes import MESSAGES_PATH, add_anthropic_routes
 from stagewise_router.api.api_errors import EXPECTED_ERRORS, translate
+from stagewise_router.api.cluster_routes import cluster_routes
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.generation_routes import add_generation_routes
 from stagewise_router.api.http_input import add_body_schemas
@@ -50,6 +51,7 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
     add_status_routes(protected, router)
     app.include_router(protected)
 
+    app.include_router(cluster_routes(router))
     app.include_router(dashboard.routes())
     add_probe_routes(app.router, router)
     add_body_schemas(app)

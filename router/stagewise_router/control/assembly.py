@@ -55,6 +55,26 @@ async def assemble(
     return Pipeline(plan, size, loads, tuple(fingerprints))
 
 
+async def get_ready(settings: RouterSettings, stages: Sequence[StageHandle], plan: Plan) -> None:
+    """Do as much of a plan as leaves the serving ring alone: its stages download, and new ones load as well."""
+    places = zip(stages, plan.split, strict=True)
+    moves = {stage: layers for stage, layers in places if stage.loaded_layers(plan.spec) != layers}
+    # The plan counts on the memory that the ring's stages will give up, so their devices may have no room until then.
+    full_devices = {rank.device.id for stage in moves if stage.rank is not None for rank in stage.ranks}
+
+    async def get_one_ready(stage: StageHandle, layers: range) -> None:
+        if stage.rank is None and full_devices.isdisjoint(rank.device.id for rank in stage.ranks):
+            try:
+                await _load(settings, plan, stage, layers)
+            finally:
+                if stage.is_up:
+                    stage.state = StageState.CONNECTED
+        elif stage.has(Feature.HANDOVER):
+            await stage.reply(stage.stub.Fetch(_load_request(settings, plan, stage, layers)))
+
+    await together(get_one_ready(stage, layers) for stage, layers in moves.items())
+
+
 def _check_drafter(last: StageHandle) -> None:
     if error := last.info.loaded.drafter_error:
         raise DrafterFailed(f"{last}: {error}")
@@ -68,7 +88,20 @@ async def _load(settings: RouterSettings, plan: Plan, stage: StageHandle, layers
         _log.info("Loading layers %s on %s, %s: %s", shown, stage, devices, size)
         stage.info.ClearField("loaded")
     stage.state = StageState.LOADING
-    request = pb.LoadRequest(
+    request = _load_request(settings, plan, stage, layers)
+    if stage.has(Feature.KERNEL_CHECK):
+        request.kernel_check = settings.kernel_check
+    elif settings.kernel_check == "on" or (settings.kernel_check == "auto" and stage.info.device.accelerator):
+        _log.warning("%s runs an older release, which does not check its kernels. Upgrade Stagewise there.", stage)
+    reply = await stage.reply(stage.stub.Load(request))
+    if reply.layers != request.layers or reply.model != request.model:
+        raise LinkFault(stage, f"{stage} has loaded something other than it was asked to, so its link may be faulty")
+    stage.info.loaded.CopyFrom(reply)
+    stage.state = StageState.LOADED
+
+
+def _load_request(settings: RouterSettings, plan: Plan, stage: StageHandle, layers: range) -> pb.LoadRequest:
+    return pb.LoadRequest(
         model=plan.spec,
         layers=layer_range(layers),
         limits=pb.StepLimits(tokens=plan.limits.tokens, sequences=plan.limits.sequences, context=plan.context),
@@ -79,15 +112,6 @@ async def _load(settings: RouterSettings, plan: Plan, stage: StageHandle, layers
         drafter=plan.drafter.spec if plan.drafter else None,
         tower=plan.tower.spec if plan.tower else None,
     )
-    if stage.has(Feature.KERNEL_CHECK):
-        request.kernel_check = settings.kernel_check
-    elif settings.kernel_check == "on" or (settings.kernel_check == "auto" and stage.info.device.accelerator):
-        _log.warning("%s runs an older release, which does not check its kernels. Upgrade Stagewise there.", stage)
-    reply = await stage.reply(stage.stub.Load(request))
-    if reply.layers != request.layers or reply.model != request.model:
-        raise LinkFault(stage, f"{stage} has loaded something other than it was asked to, so its link may be faulty")
-    stage.info.loaded.CopyFrom(reply)
-    stage.state = StageState.LOADED
 
 
 def _size_cache(settings: RouterSettings, stages: Sequence[StageHandle], plan: Plan) -> CacheSize:

@@ -1,4 +1,4 @@
-"""The steps that start-up and recovery share: making a plan for the current stages, and forming a ring from it."""
+"""The steps that start-up, recovery and planned changes share: making a plan, and forming a ring from it."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_router.control.assembly import DrafterFailed, TowerFailed, assemble
 from stagewise_router.control.drafter_choice import DrafterChoice
+from stagewise_router.control.lineup import Lineup
 from stagewise_router.control.members import Members
 from stagewise_router.control.preflight import Preflight
 from stagewise_router.control.tower_choice import TowerChoice
@@ -15,6 +16,7 @@ from stagewise_router.placement.plan import Plan
 from stagewise_router.placement.sizing import DoesNotFit
 from stagewise_router.settings import RouterSettings
 from stagewise_router.transport.ring import Ring
+from stagewise_router.transport.stage_handle import StageHandle
 from stagewise_router.transport.tasks import while_up
 
 
@@ -36,6 +38,15 @@ class Cluster:
         """Check the stages and make a plan for them, with the given split or else the best."""
         stages = self.members.stages
         return await while_up(stages, self._preflight.make_plan(stages, split, previous))
+
+    async def plan_successor(self, lineup: Lineup[StageHandle], serving: Pipeline) -> Plan:
+        """Check another lineup and make a plan for it, while a ring serves. It must take images if that ring does."""
+        must_see = serving.plan.tower is not None
+        return await self._preflight.make_plan(lineup.stages, lineup.split, serving, must_see=must_see)
+
+    async def check_checkpoint(self, stage: StageHandle) -> None:
+        """Raise a StageFault unless a stage has the ring's checkpoint."""
+        await self._preflight.check_checkpoint(stage)
 
     async def form(self, plan: Plan, previous: Pipeline | None = None) -> tuple[Pipeline, Ring]:
         """Load the stages, allocate their caches, and open a new epoch."""

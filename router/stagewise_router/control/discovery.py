@@ -21,11 +21,14 @@ class Directory:
         self._credentials = credentials
         # For each entry that names several stages, the host to dial for each of its IP addresses.
         self._pools: dict[Address, dict[str, str]] = {}
+        self._singles: dict[Address, set[str]] = {}  # For each other name, the IP addresses that it last had.
+        # For each name that was one stage and has become several, the address that this stage now goes by.
+        self.renamed: dict[Address, Address] = {}
 
     @property
     def can_change(self) -> bool:
-        """Whether some entry names several stages, so that DNS may add or remove one."""
-        return bool(self._pools)
+        """Whether some entry is a name, so that DNS may add or remove a stage."""
+        return not all(is_ip(entry.host) for entry in self.entries)
 
     def survey(self) -> list[Address]:
         """Find out which entries name several stages, and return all stages. A name that does not resolve is one."""
@@ -33,7 +36,7 @@ class Directory:
         with ThreadPoolExecutor(_SURVEY_THREADS) as threads:
             for name, names_several in zip(names, threads.map(self._names_several, names), strict=True):
                 if names_several:
-                    self._pools[name] = {}
+                    self._make_pool(name)
         return self.stages()
 
     def stages(self) -> list[Address]:
@@ -50,12 +53,24 @@ class Directory:
                 addresses.append(entry)
         return addresses
 
+    def _make_pool(self, entry: Address) -> None:
+        self._pools[entry] = {}
+        if ips := self._singles.pop(entry, None) or _resolve(entry.host):
+            ip = min(ips)
+            host = self._pools[entry][ip] = _own_name(ip)
+            self.renamed[entry] = Address(host, entry.port)
+
     def _names_several(self, entry: Address) -> bool:
         """Say whether a name stands for several stages. A host with two network cards has two addresses, but is one."""
         ips = _resolve(entry.host)
-        if len(ips) < 2:
-            return False
-        first, *others = (Address(ip, entry.port) for ip in ips)
+        if len(ips) > 1 and ips != self._singles.get(entry) and self._are_several(ips, entry.port):
+            return True
+        if ips:
+            self._singles[entry] = ips
+        return False
+
+    def _are_several(self, ips: set[str], port: int) -> bool:
+        first, *others = (Address(ip, port) for ip in ips)
         stage_id = self._stage_id(first)
         return not stage_id or any(self._stage_id(other) != stage_id for other in others)
 

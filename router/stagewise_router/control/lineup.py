@@ -1,7 +1,7 @@
 """Decides which stages should make up the ring. It has no clock or network: the caller brings the facts."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -29,7 +29,7 @@ class _Retry(NamedTuple):
 class Outage(Generic[_Stage]):
     """Proposes one lineup after another, from when a ring breaks until a new one works.
 
-    Those with the old split come first, with spares in the places of lost stages. A new split drops stages for good, so
+    Those with the old split come first, with spares in the places of lost stages. A new split moves many layers, so
     it is proposed only `grace` seconds after the last loss of one of the ring's stages, and `settle` seconds after any
     other change. It has at most `most_stages` stages, or by default one for each layer.
     """
@@ -51,10 +51,11 @@ class Outage(Generic[_Stage]):
         """Return the best lineup to try now, if any. `up` maps each stage that is up to the layers it has loaded."""
         self._notice_changes(set(up), now)
         trusted = {stage: layers for stage, layers in up.items() if stage not in self._suspects}
-        lineups = [*self._with_old_split(trusted), *self._with_old_split(up)]
+        lineups = [*with_old_split(self.broken, trusted), *with_old_split(self.broken, up)]
         if now >= self._resplit_at:
             survivors = {stage: layers for stage, layers in trusted.items() if stage in self.broken.stages}
-            lineups += [self._with_new_split(usable) for usable in (up, trusted, survivors) if usable]
+            choices = up, trusted, survivors
+            lineups += [with_new_split(self.broken, usable, self._most_stages) for usable in choices if usable]
         for lineup in lineups:
             if lineup not in self._retries or self._retries[lineup].at <= now:
                 return lineup
@@ -81,30 +82,32 @@ class Outage(Generic[_Stage]):
     def _put_off_resplit(self, until: float) -> None:
         self._resplit_at = max(self._resplit_at, until)
 
-    def _with_old_split(self, usable: Mapping[_Stage, range | None]) -> Iterator[Lineup[_Stage]]:
-        """Yield the ways to fill the broken ring's empty places with spares, those with the least to load first."""
-        stages, split = self.broken.stages, self.broken.split or ()
-        empty_ranks = [rank for rank, stage in enumerate(stages) if stage not in usable]
-        spares = [stage for stage in usable if stage not in stages]
-        orders = itertools.islice(itertools.permutations(spares, len(empty_ranks)), _MOST_ASSIGNMENTS)
-        assignments = [dict(zip(empty_ranks, order, strict=True)) for order in orders]
 
-        def loads_needed(assignment: dict[int, _Stage]) -> int:
-            return len([spare for rank, spare in assignment.items() if usable[spare] != split[rank]])
+def with_old_split(ring: Lineup[_Stage], usable: Mapping[_Stage, range | None]) -> Iterator[Lineup[_Stage]]:
+    """Yield the ways to put spares in the places of a ring's unusable stages, those with the least to load first."""
+    stages, split = ring.stages, ring.split or ()
+    empty_ranks = [rank for rank, stage in enumerate(stages) if stage not in usable]
+    spares = [stage for stage in usable if stage not in stages]
+    orders = itertools.islice(itertools.permutations(spares, len(empty_ranks)), _MOST_ASSIGNMENTS)
+    assignments = [dict(zip(empty_ranks, order, strict=True)) for order in orders]
 
-        for assignment in sorted(assignments, key=loads_needed):
-            yield Lineup(tuple(assignment.get(rank, stage) for rank, stage in enumerate(stages)), split)
+    def loads_needed(assignment: dict[int, _Stage]) -> int:
+        return len([spare for rank, spare in assignment.items() if usable[spare] != split[rank]])
 
-    def _with_new_split(self, usable: Mapping[_Stage, range | None]) -> Lineup[_Stage]:
-        """Line up every usable stage. Spares take the places of lost ones, so that the others' layers move least."""
-        spares = [stage for stage in usable if stage not in self.broken.stages]
-        stages = []
-        for stage in self.broken.stages:
-            if stage in usable:
-                stages.append(stage)
-            elif spares:
-                stages.append(spares.pop(0))
-        return Lineup(tuple(stages + spares)[: self._most_stages], None)
+    for assignment in sorted(assignments, key=loads_needed):
+        yield Lineup(tuple(assignment.get(rank, stage) for rank, stage in enumerate(stages)), split)
+
+
+def with_new_split(ring: Lineup[_Stage], usable: Collection[_Stage], most_stages: int) -> Lineup[_Stage]:
+    """Line up every usable stage. Spares take the places of unusable ones, so that the others' layers move least."""
+    spares = [stage for stage in usable if stage not in ring.stages]
+    stages = []
+    for stage in ring.stages:
+        if stage in usable:
+            stages.append(stage)
+        elif spares:
+            stages.append(spares.pop(0))
+    return Lineup(tuple(stages + spares)[:most_stages], None)
 
 
 def already_loaded(held: Mapping[_Stage, range | None], model_layers: int) -> list[_Stage]:

@@ -60,6 +60,7 @@ class Preflight:
         previous: Pipeline | None,
         may_draft: bool = True,
         may_see: bool = True,
+        must_see: bool = False,
     ) -> Plan:
         """Return a plan that has passed every check, with the given split or else the best."""
         await _check_links(stages)
@@ -81,14 +82,23 @@ class Preflight:
         else:
             files = _FileChecks(await self._check_weights(stages, plan))
             if may_see:  # The tower comes first, since a drafter only adds speed.
-                plan, files = await self._with_tower(stages, plan, files, make)
+                plan, files = await self._with_tower(stages, plan, files, make, must_see)
             if may_draft:
                 plan = await self._with_drafter(stages, plan, files, make, is_start_up=previous is None)
         self._digests = digests
         return plan
 
+    async def check_checkpoint(self, stage: StageHandle) -> None:
+        """Raise a StageFault unless a stage can read the model, and has the same files as the ring."""
+        self._check_one_checkpoint([stage], [await self._describe(stage, afresh=True)])
+
     async def _with_tower(
-        self, stages: Sequence[StageHandle], text_only: Plan, files: _FileChecks, make: Callable[..., Plan]
+        self,
+        stages: Sequence[StageHandle],
+        text_only: Plan,
+        files: _FileChecks,
+        make: Callable[..., Plan],
+        is_required: bool,
     ) -> tuple[Plan, _FileChecks]:
         """Return a checked plan with a vision tower if there is to be one, and the checks of that plan's files."""
         with_tower = files
@@ -102,7 +112,7 @@ class Preflight:
             with_tower = _FileChecks(checks, own_check)
             return plan
 
-        plan = await self._tower_choice.add_to(text_only, stages, replan)
+        plan = await self._tower_choice.add_to(text_only, stages, replan, is_required)
         return plan, with_tower if plan.tower else files
 
     async def _with_drafter(
@@ -143,7 +153,7 @@ class Preflight:
             for name, digest in sorted(description.digests.items()):
                 first = seen.setdefault(name, _FileDigest(digest, str(stage)))
                 if digest != first.digest:
-                    del self._descriptions[stage]  # Ask again next time, since the operator may replace its files.
+                    self._descriptions.pop(stage, None)  # Ask again next time, since its files may be replaced.
                     raise StageFault(
                         stage,
                         f"{first.first_seen_on} and {stage} have different checkpoints: {name} differs. "

@@ -31,6 +31,7 @@ class TowerChoice:
         text_only: Plan,
         stages: Sequence[StageHandle],
         replan: Callable[[PlannedTower, pb.CheckReply], Awaitable[Plan]],
+        is_required: bool = False,
     ) -> Plan:
         """Return the plan that `replan` makes with a tower and the check of its files, or else the `text_only` one."""
         if self.vision is None:
@@ -47,6 +48,8 @@ class TowerChoice:
         except StagewiseError as error:
             if isinstance(error, StageFault) and error.lost:
                 raise
+            if is_required:
+                raise StagewiseError(f"The new ring could not take images. {error}") from error
             self.go_without(error)
             return text_only
         return plan

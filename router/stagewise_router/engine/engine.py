@@ -59,10 +59,12 @@ class Engine:
         self.pipeline = pipeline
         self.ring = ring
         self.scheduler = Scheduler(pipeline.plan.limits, _new_cache(pipeline), ring.epoch)
-        self.fault: str | None = None  # Why the ring is broken, while it is.
+        self.fault: str | None = None  # Why no ring serves, while that is so.
+        self.is_changing = False  # Whether that is a planned change.
         self.refusal: str | None = None  # Why new requests may not even wait, while that is so.
         self.closing = False
         self.recoveries = 0
+        self.changes = 0
         self._settings = settings
         self._metrics = metrics
         self._streams: dict[Request, TokenStream] = {}  # One entry for each open request.
@@ -142,13 +144,23 @@ class Engine:
         if guilty := self.scheduler.assign_blame(failed_step):
             self._fail(guilty, GenerationFailed(f"This request breaks the ring even when it runs alone: {fault}."))
 
-    def pause(self, fault: str, seconds_ago: float) -> None:
-        """Make requests wait for a ring that broke `seconds_ago`. They fail when the recovery timeout is over."""
+    @property
+    def longest_request(self) -> int:
+        """The most tokens that an open request has so far."""
+        return max((len(request.tokens) for request in self._streams), default=0)
+
+    def pause(self, fault: str, seconds_ago: float, is_change: bool = False) -> None:
+        """Make requests wait for a ring that stopped `seconds_ago`. They fail when the recovery timeout is over."""
+        if self._recovery_deadline:  # A change that fails becomes a recovery.
+            self._recovery_deadline.cancel()
         self.fault = fault
+        self.is_changing = is_change
         self._images.stop()
         self.scheduler.interrupt()
         timeout = self._settings.recovery_timeout
         reason = f"The ring has not recovered in {timeout:g} s: {fault}. Bring that stage back, and try again."
+        if is_change:
+            reason = f"The ring is still {fault} after {timeout:g} s. Try again when /health answers 200."
         self._recovery_deadline = asyncio.get_running_loop().call_later(timeout - seconds_ago, self._refuse_all, reason)
 
     def resume(self, pipeline: Pipeline, ring: Ring) -> None:
@@ -161,8 +173,12 @@ class Engine:
         self.fault = None
         if not self.closing:
             self.refusal = None
-        self.recoveries += 1
-        self._metrics.recoveries.inc()
+        if self.is_changing:
+            self.changes += 1
+        else:
+            self.recoveries += 1
+            self._metrics.recoveries.inc()
+        self.is_changing = False
         for request in list(self._streams):
             if not request.finish_reason and not self._shorten_to_fit(request):
                 self._fail(request, self._too_long())

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-_STATES = "starting", "serving", "recovering", "failed", "draining"
+_STATES = "starting", "serving", "changing", "recovering", "failed", "draining"
 
 
 def family(name: str, meaning: str, labels: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> Metric:
@@ -23,6 +23,8 @@ def from_status(status: Mapping[str, Any]) -> Iterator[Metric]:
     states = [(state, state == status["state"]) for state in _STATES]
     yield family("stagewise_state", "1 for the router's state.", ["state"], states)
     yield family("stagewise_up", "1 while the whole ring can serve.", [], [(status["state"] == "serving",)])
+    changes = [(status.get("changes", 0),)]
+    yield family("stagewise_ring_changes_total", "Planned changes of the ring's hosts.", [], changes)
     members = status["stages"] + status["spares"]
     answering = [(member["address"], member["state"] not in ("waiting", "failed")) for member in members]
     yield family("stagewise_member_up", "1 while a stage or spare answers.", ["address"], answering)

@@ -87,10 +87,11 @@ class Heartbeat:
         try:
             while True:
                 asked = time.perf_counter()
+                beat = pb.Beat(router_id=stage.router_id, lease_seconds=self._timeout, is_needed=stage.is_needed)
                 # Unlike `wait_for`, this never swallows a cancellation that arrives together with the answer.
                 async with asyncio.timeout(self._long_timeout):
                     with contextlib.suppress(asyncio.InvalidStateError):  # The call is over, and the read says why.
-                        await call.write(pb.Beat(router_id=stage.router_id, lease_seconds=self._timeout))
+                        await call.write(beat)
                     pulse = await reading
                 if not pulse:
                     raise TimeoutError

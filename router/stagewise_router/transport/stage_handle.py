@@ -61,6 +61,9 @@ class StageHandle:
         self.address = address
         self.rank = rank  # Its place in the ring, or None for a spare.
         self.router_id = router_id
+        self.is_spare = False  # Whether the operator wants it in the ring only in the place of another.
+        self.is_kept = False  # Whether a ring that serves, or is being changed, depends on it.
+        self.up_since = 0.0  # By `time.monotonic`.
         self.state = StageState.WAITING
         self.fault: str | None = "is waiting"  # Why it is down, worded to follow its name. None while it is up.
         self.refusal: str | None = None  # Set if it turns us away, for a reason that waiting will not cure.
@@ -87,6 +90,21 @@ class StageHandle:
     @property
     def is_up(self) -> bool:
         return self.fault is None
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it has been told to stop. That stays so once it has exited, until a new process answers."""
+        return self.pulse.is_leaving
+
+    @property
+    def is_available(self) -> bool:
+        """Whether a new ring may have it."""
+        return self.is_up and not self.is_leaving
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether it should outlast a SIGTERM. Unless it is kept, that is only until it has reported the signal."""
+        return self.is_kept or not self.is_leaving
 
     @property
     def link_address(self) -> str:
@@ -166,6 +184,7 @@ class StageHandle:
         if self.state is StageState.FAILED:
             _log.info("%s is back", self)
         self.state = StageState.CONNECTED
+        self.up_since = time.monotonic()
         self.fault = None
         self.refusal = None
         self._went_down = asyncio.Event()
@@ -174,12 +193,17 @@ class StageHandle:
         """Note that it cannot be reached."""
         self.refusal = None
         if self.state is not StageState.WAITING:  # One that has never answered may simply not have started yet.
-            self._mark_down(f"is lost: {cause}")
+            self._mark_down("has stopped, as it was told to" if self.is_leaving else f"is lost: {cause}")
 
     def mark_refusing(self, reason: str) -> None:
         """Note that it answers, but turns us away."""
         self.refusal = reason
         self._mark_down(f"refuses: {reason}")
+
+    def mark_dismissed(self) -> None:
+        """Note that the router has let go of it, so that nothing goes on waiting for it."""
+        self.state = StageState.FAILED
+        self._mark_down("has been removed from the cluster")
 
     def mark_stuck(self) -> None:
         self._mark_down("is stuck in a step. Restart it")
@@ -203,7 +227,7 @@ class StageHandle:
 
     def _mark_down(self, fault: str) -> None:
         if self.rank is None and self.state is not StageState.FAILED:  # For a stage of the ring, recovery logs it.
-            _log.warning("%s %s", self, fault)
+            _log.log(logging.INFO if self.is_leaving else logging.WARNING, "%s %s", self, fault)
         self.state = StageState.FAILED
         self.fault = fault
         self.progress = pb.Progress()

@@ -12,13 +12,14 @@ from stagewise_proto.channels import SERVER_OPTIONS, Address, favour_latency
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.v1 import stage_pb2
 from stagewise_stage.rpc import stage_metrics
+from stagewise_stage.rpc.farewell import Farewell
 from stagewise_stage.rpc.stage_service import StageService, StageSettings
 
 _log = logging.getLogger(__name__)
 _RPC_THREADS = 64  # Each open stream holds one, and those of a lost router linger until they time out.
 
 
-def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
+def start(settings: StageSettings, farewell: Farewell | None = None) -> tuple[grpc.Server, Address]:
     """Start a stage. Return its server and the address that it listens on, which matters if port 0 was asked for."""
     favour_latency()
     server = grpc.server(
@@ -33,7 +34,7 @@ def start(settings: StageSettings) -> tuple[grpc.Server, Address]:
             f"Cannot listen on {settings.listen}: the port is in use or the address is not this host's. "
             "Choose another with --listen."
         ) from error
-    service = StageService(settings)
+    service = StageService(settings, farewell)
     service.add_to(server)
     if settings.metrics_port is not None:
         where = stage_metrics.serve(Address(settings.listen.host, settings.metrics_port), service.inspect)

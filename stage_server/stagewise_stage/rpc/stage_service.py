@@ -43,8 +43,10 @@ from stagewise_stage.progress import Progress
 from stagewise_stage.rpc import next_stage
 from stagewise_stage.rpc.compute_thread import PATIENCE_SECONDS, ComputeThread, wait_while_wanted
 from stagewise_stage.rpc.epoch import Epoch
+from stagewise_stage.rpc.farewell import Farewell
 from stagewise_stage.rpc.lease import TAKEN, Lease
 from stagewise_stage.rpc.ledger import Ledger
+from stagewise_stage.rpc.prefetch import fetch_files
 from stagewise_stage.rpc.step_worker import StepWorker
 from stagewise_stage.stall_detector import StallDetector
 from stagewise_stage.vision.tower_loader import TowerLoader
@@ -106,8 +108,9 @@ def _reported(context: grpc.ServicerContext) -> Iterator[None]:
 class StageService(StageServicer):
     """Answers a router's calls. It holds at most one range of layers, and one open epoch."""
 
-    def __init__(self, settings: StageSettings) -> None:
+    def __init__(self, settings: StageSettings, farewell: Farewell | None = None) -> None:
         self._settings = settings
+        self._farewell = farewell or Farewell()
         self._own = OwnRank(settings.device, settings.threads, settings.takes_every_core, settings.rank_setup)
         self._group = RankGroup(self._own)
         self._device = self._own.device
@@ -122,6 +125,7 @@ class StageService(StageServicer):
         self._tower = TowerSlot(self._device, settings.threads)
         self._epoch: Epoch | None = None
         self._speed = 0.0
+        self._fetches: list[Progress] = []  # One that its router has given up still finishes the file in hand.
 
     def add_to(self, server: grpc.Server) -> None:
         """Register this service with a gRPC server."""
@@ -192,9 +196,10 @@ class StageService(StageServicer):
             first = next(request_iterator, pb.Beat())
             if not first.router_id or not 0 < first.lease_seconds <= _MAX_LEASE_SECONDS:
                 raise StagewiseError("A heartbeat needs a router_id, and a lease of up to an hour.")
-            with self._lease.held_by(first.router_id, first.lease_seconds):
-                for _ in itertools.chain([first], request_iterator):
+            with self._lease.held_by(first.router_id, first.lease_seconds), self._farewell.listening() as hear:
+                for beat in itertools.chain([first], request_iterator):
                     self._lease.renew(first.router_id, first.lease_seconds)
+                    hear(beat)
                     pulse = self._pulse()
                     self._exit_if_stuck(pulse, first.lease_seconds)
                     yield pulse
@@ -242,6 +247,18 @@ class StageService(StageServicer):
         for _ in request_iterator:
             pass
         return pb.ForwardReply()
+
+    def Fetch(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.FetchReply:
+        """Download the files of a later Load, while steps go on."""
+        with _reported(context):
+            self._lease.admit(request.router_id)
+            progress = Progress(wanted=context.is_active)
+            self._fetches.append(progress)
+            try:
+                fetch_files(request, self._loader, progress)
+            finally:
+                self._fetches.remove(progress)
+            return pb.FetchReply()
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.LoadReply:
         """Load a range of layers, unless it is in memory already."""
@@ -329,6 +346,10 @@ class StageService(StageServicer):
         if epoch := self._open_epoch():
             pulse.idle_seconds = epoch.idle_seconds()
             pulse.steps_received = epoch.steps_received
+        fetches = [progress.report() for progress in self._fetches.copy()]
+        if fetches and not pulse.progress.total_bytes:
+            pulse.progress.CopyFrom(max(fetches, key=lambda report: report.done_bytes))
+        pulse.is_leaving = self._farewell.is_leaving
         pulse.compute_seconds = self._ledger.compute_seconds
         pulse.clock = time.perf_counter()
         return pulse

@@ -16,6 +16,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_stage.loader import Loader
 from stagewise_stage.progress import Progress
 from stagewise_stage.vision.vision_tower import VisionTower
+from stagewise_stage.weights.factory import Weights
 
 # The module and the class of each model_type's adapter. Importing one takes seconds, so only the one in use is.
 _ADAPTERS: Final = {
@@ -55,10 +56,14 @@ class TowerLoader:
         _, files = self._loader.check_part(self._tower.stored_tensors, self._ops)
         return pb.CheckTowerReply(memory=self.memory, files=files)
 
+    def fetch(self, progress: Progress) -> Weights:
+        """Download the tower's files, and return the weights to build it with."""
+        manifest, _ = self._loader.check_part(self._tower.stored_tensors, self._ops)
+        return self._loader.fetch_part(manifest, self._ops, progress)
+
     def load(self, progress: Progress) -> VisionTower:
         """Fetch the tower's files, and return it with its weights."""
-        manifest, _ = self._loader.check_part(self._tower.stored_tensors, self._ops)
-        weights = self._loader.fetch_part(manifest, self._ops, progress)
+        weights = self.fetch(progress)
         with _explaining_the_library():
             self._tower.load(weights)
         return self._tower

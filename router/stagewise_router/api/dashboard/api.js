@@ -32,7 +32,7 @@ export function setKey(value) {
 
 /** Fetches with the API key. A refusal throws an error that has the router's message and the HTTP status. */
 async function request(path, options) {
-  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...options.headers };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new Error(navigator.onLine ? NO_CONNECTION : OFFLINE);
   });
@@ -79,6 +79,15 @@ export async function get(path) {
   } finally {
     clearTimeout(timer);
   }
+}
+
+/** Sends JSON with the cluster token in place of the API key, and returns the answer, however long that takes. */
+export async function postWithToken(path, body, token) {
+  const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
+  const response = await request(path, { method: "POST", headers, body: JSON.stringify(body) });
+  let text = "";
+  for await (const piece of piecesOf(response)) text += piece;
+  return parse(text);
 }
 
 /** Yields the server-sent events of a streamed reply. */

@@ -7,6 +7,7 @@ import { byId, show } from "./dom.js";
 import { showEvents } from "./events.js";
 import { showFigures } from "./figures.js";
 import { count, duration } from "./format.js";
+import { showHosts } from "./hosts.js";
 import { showRing } from "./ring.js";
 import { showTimeline } from "./timeline.js";
 import { troubleOf } from "./trouble.js";
@@ -17,6 +18,7 @@ const OLD_SECONDS = 3; // Once the status on show is older than this, the header
 const NOTICES = {
   starting: () => "Starting. Requests are refused until every stage has loaded its layers.",
   stalled: (trouble) => `${trouble} Requests wait until it goes on, or until the router starts a recovery.`,
+  changing: () => "The ring is changing its hosts. Requests wait while the stages load their new layers.",
   recovering: (trouble) => `${trouble} Requests wait while it recovers.`,
   failed: (trouble) => `${trouble} Requests are refused until it recovers.`,
   draining: () => "Shutting down. Open requests may finish, and new ones are refused.",
@@ -48,6 +50,7 @@ function showStatus(status) {
   show(byId("about"), [status.dtype, context, `v${status.version}`].filter(Boolean).join(" · "));
   showFigures(status);
   showRing(status);
+  showHosts(status);
   showTimeline(status);
   showEvents(status.events);
 }

@@ -11,6 +11,7 @@ const address = (text) => html("p", { class: "address" }, text.split(/(?=:\d+$)/
 const aside = (text) => html("span", { class: "aside quiet" }, ` · ${text}`);
 const device = (each) => [each.device, each.device_description].filter(Boolean).join(" · ");
 const hasSeveralRanks = (stage) => stage.ranks.length > 1;
+const isBetweenRings = (status) => Boolean(status.error) || status.state === "changing";
 const meter = (label, value, max) => html("progress", { value, max, "aria-label": label });
 
 /** Returns one row of a card, or nothing if the value is missing. */
@@ -72,7 +73,8 @@ function rankTable({ ranks, layers, collectives, compute_seconds: computed }) {
 
 function stageCard(stage, layerCount, pace, slowest) {
   const { layers, cache, holdup } = stage;
-  const state = holdup ? "stalled" : stage.state;
+  const ownState = stage.leaving ? "leaving" : stage.state;
+  const state = holdup ? "stalled" : ownState;
   const facts = [
     fact("Layers", layers && layerRange(layers, layerCount)),
     fact("Weights", layers && bytes(stage.weight_bytes)),
@@ -128,7 +130,7 @@ function spare(stage) {
     {},
     html("b", {}, "Spare"),
     address(stage.address),
-    pill(stage.state),
+    pill(stage.progress?.phase ?? stage.state),
     html("span", { class: stage.error ? "error" : "quiet" }, stage.error ? `It ${stage.error}` : hardware(stage)),
   );
 }
@@ -136,7 +138,7 @@ function spare(stage) {
 /** Returns the line that says what limits the ring: a stage that holds it up, or else the slowest stage or link. */
 function verdict(status) {
   const { pace } = status;
-  if (status.error) return [];
+  if (isBetweenRings(status)) return [];
   const stalled = stalledStages(status).map(stageName);
   if (stalled.length) return ["Held up by ", html("b", { class: "error" }, stalled.join(" and "))];
   const oldestStep = Math.floor(status.oldest_step_seconds);
@@ -150,8 +152,8 @@ function verdict(status) {
 /** Fills the Ring panel from /status. */
 export function showRing(status) {
   const { stages } = status;
-  // During an outage the timings are left out. They are those of the old ring, whose stages may have changed places.
-  const pace = status.error ? null : status.pace;
+  // Between rings the timings are left out. They are those of the old one, whose stages may have changed places.
+  const pace = isBetweenRings(status) ? null : status.pace;
   const isSlowest = (part) => part && part.name === slowestOf(status);
   const isDown = (stage) => ["failed", "waiting"].includes(stage?.state);
   const cards = stages.map((stage, rank) => {
