@@ -529,3 +529,34 @@ def test_a_really_slow_link_to_the_browser(browser, ring):
             link.release()
             tab.wait_for_poll()
             assert states() == ["serving", "unreachable", "stalled"]
+
+
+@pytest.mark.slow
+def test_hosts_are_added_and_drained_with_the_cluster_token(browser, model):
+    env = {"STAGEWISE_TOKEN": "of this cluster"}
+    with (
+        Stage(env=env) as first,
+        Stage(env=env) as second,
+        router(model, [first], "--api-key", KEY, env=env) as server,
+        open_tab(browser, server, expected_errors="status of (401|403|409)") as tab,
+    ):
+        page = tab.page
+
+        def press(button, address, outcome):
+            page.get_by_label("Host address").fill(address)
+            page.get_by_role("button", name=button).click()
+            expect(page.locator("#host-outcome")).to_contain_text(outcome)
+
+        tab.unlock()
+        tab.expect_state("serving")
+        page.get_by_text("Add or drain a host").click()
+        press("Add", second.address, "an API key is not enough")
+        page.get_by_label("Cluster token").fill(env["STAGEWISE_TOKEN"])
+        press("Drain", first.address, "No other stage is up")
+        press("Add", MARKUP, "is not an address")
+        press("Add", second.address, "is in the ring")
+        expect(page.locator(".stage .address")).to_have_text([first.address, second.address])
+        press("Drain", first.address, "is drained")
+        expect(page.locator(".stage .address")).to_have_text([second.address])
+        expect(page.locator("#change")).to_have_text(f"Drained: {first.address}.")
+        assert env["STAGEWISE_TOKEN"] not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,17 @@ def test_its_router_serves_from_todays_stages(commit, release, model, reference,
 def test_todays_router_serves_from_its_stages(release, model, reference):
     with Stage(**release.options()) as old, Stage() as new, router(model, [old, new]) as server:
         assert_serves(server.ready(), reference)
+        for action, stage in ("drain", new), ("add", new), ("drain", old), ("add", old):
+            assert server.http.post(f"/cluster/{action}", json={"address": stage.address}).status_code == 200
+        assert_serves(server, reference)
+        assert (server.status()["changes"], server.status()["recoveries"]) == (4, 0)
+
+
+def test_todays_stage_does_not_wait_for_a_router_that_knows_no_drain(first_release, model):
+    with Stage("--drain-timeout", 1000) as stage, router(model, [stage], **first_release.options()) as server:
+        server.ready()
+        stage.process.send_signal(signal.SIGTERM)
+        assert stage.process.wait(20) == 0
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ def test_the_kubernetes_pods(network, model, reference, tmp_path):
     def publish(*numbers):
         hosts.write_text("".join(f"10.99.0.{n} {name} {service}\n" for n, name in zip(numbers, names, strict=False)))
 
-    routing = pod(9, head, STAGEWISE_MODEL=str(model), STAGEWISE_MIN_STAGES="2", STAGEWISE_DTYPE="float32")
+    changes = dict(STAGEWISE_MIN_STAGES="2", STAGEWISE_DTYPE="float32", STAGEWISE_REGROW_AFTER="1")
+    routing = pod(9, head, STAGEWISE_MODEL=str(model), **changes)
     first, second = (pod(host, stage, STAGEWISE_DEVICE="cpu") for host in (2, 1))
     first.main.said("listening on")
     publish(2)
@@ -66,9 +67,10 @@ def test_the_kubernetes_pods(network, model, reference, tmp_path):
 
         second.main.process.terminate()
         publish(2)
-        routing.main.said("The ring is broken")
+        routing.main.said("Changed the ring .* draining")
         pod(3, stage, STAGEWISE_DEVICE="cpu").main.said("listening on")
         publish(2, 3)
+        routing.main.said("Changed the ring .* adding")
         reference.check([7, 8], completion(client, [7, 8]))
         status = client.get("/status").json()
         assert (addresses(status), status["spares"]) == ([f"{name}:50051" for name in names], [])
@@ -108,3 +110,25 @@ def test_one_host_with_several_addresses_is_one_stage(network, tmp_path):
         doctor.process.wait(60)
         headings = [line for line in doctor.output.splitlines() if line.startswith("stage ")]
         assert headings == ["stage 0 (dual:50051)", "stage 1 (cards:50051)"]
+
+
+@pytest.mark.slow
+def test_a_name_of_one_stage_gains_addresses_and_a_drained_one_stays_out(network, model, reference, tmp_path):
+    for host in 1, 2, 3:
+        start_stage(network, host)
+    first, second, third = (f"10.99.0.{host}:50051" for host in (1, 2, 3))
+    (hosts := tmp_path / "hosts").write_text("10.99.0.1 pool\n")
+
+    def wait_for_ring(*expected):
+        wait_for(lambda: (now := server.status())["state"] == "serving" and addresses(now) == list(expected))
+
+    with router(model, ["pool"], "--regrow-after", 1, command=with_hosts(hosts, *COMMAND), env=TOKEN) as server:
+        assert addresses(server.ready().status()) == ["pool:50051"]
+        hosts.write_text("10.99.0.1 pool\n10.99.0.2 pool\n")
+        wait_for_ring(first, second)
+        token = {"Authorization": f"Bearer {TOKEN['STAGEWISE_TOKEN']}"}
+        assert server.http.post("/cluster/drain", json={"address": second}, headers=token).status_code == 200
+        hosts.write_text("10.99.0.1 pool\n10.99.0.2 pool\n10.99.0.3 pool\n")
+        wait_for_ring(first, third)
+        reference.check([5, 6], server.complete([5, 6]))
+        assert (server.status()["spares"], server.status()["recoveries"]) == ([], 0)

@@ -94,7 +94,7 @@ class Changeover:
                 except StagewiseError as error:
                     if change.motive is Motive.SIGTERM:
                         return Vacancy(change, str(error))
-                    _log.warning("The ring stays as it is, without %s: %s", change, error)
+                    _log.warning("Gave up %s, so the ring stays as it is. %s", change, error)
                     self.finish(change, error)
 
     def finish(self, change: Change, error: StagewiseError | None = None) -> None:
