@@ -76,8 +76,9 @@ class Hosts(ExitStack):
         assert changes
         assert all(traffic.open_at(moment) for moment in changes)
         assert status["recoveries"] == 0
+        assert re.findall(r".*WARNING.*", self.server.output) == []  # A stage may warn that its neighbour hung up.
         for process in self.server, *self.stages.values():
-            assert re.findall(r".*(?:WARNING|ERROR|Traceback).*", process.output) == []
+            assert re.findall(r".*(?:ERROR|Traceback).*", process.output) == []
 
 
 @pytest.fixture
