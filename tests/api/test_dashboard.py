@@ -538,7 +538,7 @@ def test_hosts_are_added_and_drained_with_the_cluster_token(browser, model):
         Stage(env=env) as first,
         Stage(env=env) as second,
         router(model, [first], "--api-key", KEY, env=env) as server,
-        open_tab(browser, server, expected_errors="status of (401|403|409)") as tab,
+        open_tab(browser, server, expected_errors="status of (400|401|403|409)") as tab,
     ):
         page = tab.page
 

@@ -15,7 +15,7 @@ from stagewise_proto.limits import working_bytes
 from stagewise_stage.execution.runner import Runner
 from stagewise_stage.group.own_rank import OwnRank
 from stagewise_stage.rpc import stage_service
-from support import in_process, scripted, tiny
+from support import in_process, scripted, seeing, tiny
 from support.hub import Hub
 from support.processes import Process, Server, Stage, free_port, router, wait_for
 from support.reference import random_prompt
@@ -30,12 +30,13 @@ LINK_SECONDS = 0.004  # With this delay the streams leave the processor mostly i
 class Hosts(ExitStack):
     """Stages that are named by letters, each behind a slow link, and a router over some of them."""
 
-    def start(self, model, ring, *flags, others="", spares="", **options):
-        self.stages = {name: self.enter_context(Stage()) for name in ring + others + spares}
+    def start(self, model, ring, *flags, others="", spares="", groups=""):
+        ranks = {name: 2 if name in groups else 1 for name in ring + others + spares}
+        self.stages = {name: self.enter_context(Stage("-tp", count)) for name, count in ranks.items()}
         self.address = {name: self.behind_link(stage.address) for name, stage in self.stages.items()}
         flags += tuple(word for name in spares for word in ("--spare", self.address[name]))
         listed = [self.address[name] for name in ring]
-        self.server = self.enter_context(router(model, listed, *FLAGS, *flags, **options)).ready()
+        self.server = self.enter_context(router(model, listed, *FLAGS, *flags)).ready()
         wait_for(lambda: all(spare["state"] == "connected" for spare in self.server.status()["spares"]))
         return self.server
 
@@ -340,17 +341,28 @@ def test_the_old_ring_serves_while_hosts_download(tmp_path):
 
 @pytest.mark.slow
 def test_a_group_of_ranks_drains_when_all_its_processes_are_signalled(hosts, model):
-    group = hosts.enter_context(Stage("-tp", 2))
-    server = hosts.start(model, "a")
-    hosts.stages["g"], hosts.address["g"] = group, group.address
+    server = hosts.start(model, "g", others="a", groups="g")
     with hosts.undisturbed():
-        assert hosts.change("add", "g") == "ag"
-        ranks = psutil.Process(group.process.pid).children()
+        assert hosts.change("add", "a") == "ga"
+        ranks = psutil.Process(hosts.stages["g"].process.pid).children()
         for rank in ranks:  # As systemd does.
             rank.terminate()
         hosts.stop("g")
         assert (hosts.names(), [rank.is_running() for rank in ranks]) == ("a", [False, False])
     assert server.status()["changes"] == 2
+
+
+@pytest.mark.slow
+def test_the_vision_tower_and_the_drafter_move_with_their_layers(stages, model, tmp_path):
+    first, last = stages[:2]
+    with router(seeing.build(tmp_path, "llama4"), [first, last]) as server:
+        assert ask(server.ready(), "drain", first.address).status_code == 200
+        assert server.status()["stages"][0]["tower_bytes"] > 0
+    with router(model, [first, last], "--speculative-model", model) as server:
+        expected = server.ready().complete([5, 6], 30)["choices"][0]["text"]
+        assert ask(server, "drain", last.address).status_code == 200
+        assert server.complete([5, 6], 30)["choices"][0]["text"] == expected
+        assert server.status()["speculation"]["drafter"] == "draft model"
 
 
 @pytest.mark.slow

@@ -133,6 +133,10 @@ def test_a_model_that_sees_serves_text_beside_the_first_release(first_release, t
             with router(folder, [new, old], **options) as server:
                 assert server.ready().complete([5, 6])["usage"]["completion_tokens"] == 8
                 assert options or re.search("without images. stage 1 .* runs an older release", server.output)
+        with router(folder, [new]) as server:  # A ring that has the tower does not give it up.
+            refusal = server.ready().http.post("/cluster/add", json={"address": old.address})
+            assert (refusal.status_code, server.status()["images_per_prompt"] > 0) == (409, True)
+            assert re.search("could not take images.* runs an older release", refusal.text)
 
 
 @pytest.mark.slow
