@@ -2,12 +2,14 @@
 
 import json
 import random
+import signal
+import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -17,6 +19,10 @@ from delay import delayed
 from workloads import Command
 
 CLIENTS, PROMPTS, OUTPUT = 4, 8, 32
+# The model's two names. Streams for the first must wait for the main replica, and those for the second may move.
+MAIN_ONLY, EITHER = "main-only", "either"
+_CLIENTS_OF_EITHER = 2  # Beside the `CLIENTS` of the main replica.
+_LINK_SECONDS = 0.001  # With this delay, the streams of a tiny model leave the processor time to start processes.
 RESPLIT_SECONDS = 25
 _PATIENCE_SECONDS = 180
 _SMALLEST_STEP_BYTES = 100  # Shorter pieces of data are heartbeats and acknowledgements.
@@ -51,46 +57,85 @@ class BitFlipper:
 class Host:
     """A stage behind a relay. Everyone dials the relay, whose address is `address`."""
 
-    def __init__(self, stack: ExitStack, generator: random.Random) -> None:
+    def __init__(self, stack: ExitStack, generator: random.Random, ranks: int = 1) -> None:
         self.inward, self.outward = BitFlipper(generator), BitFlipper(generator)
+        self.ranks = ranks
         self._stack = stack
         self._listen = "127.0.0.1:0"
         self.start()
         self._listen = self.stage.listens_on()
         port = int(self._listen.rpartition(":")[2])
-        self.address = f"127.0.0.1:{stack.enter_context(delayed(port, 0, self.inward, self.outward))}"
+        self.address = f"127.0.0.1:{stack.enter_context(delayed(port, _LINK_SECONDS, self.inward, self.outward))}"
 
     def start(self) -> None:
-        command = Command("stage", "--listen", self._listen, "--device", "cpu", "--threads", 1)
-        self.stage = self._stack.enter_context(command)
+        flags = "--listen", self._listen, "--device", "cpu", "--threads", self.ranks, "-tp", self.ranks
+        self.stage = self._stack.enter_context(Command("stage", *flags))
 
     def restart(self) -> None:
         self.stage.process.wait()
+        self.stage.close()
         self.start()
 
+    def rank_processes(self) -> list[psutil.Process]:
+        """Return the processes that compute. A stage of several ranks has another, which only watches over them."""
+        process = psutil.Process(self.stage.process.pid)
+        return [process] if self.ranks == 1 else process.children()
 
-class Cluster(ExitStack):
-    """Three stages, a spare and a router, on loopback."""
+    def signal_all(self, number: signal.Signals) -> None:
+        """Signal all of the stage's processes, as if it happened to the host."""
+        for process in {psutil.Process(self.stage.process.pid), *self.rank_processes()}:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
-    def start(self, model: str, generator: random.Random) -> None:
-        hosts = [Host(self, generator) for _ in range(4)]
-        self.hosts = {host.address: host for host in hosts}
+
+class Replica:
+    """A router that keeps its port when it is started again."""
+
+    def __init__(self, stack: ExitStack, model: str, *flags: object) -> None:
         self.port = 0
-        self._model = model
-        self.start_router()
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=60, trust_env=False)
-        self.enter_context(self.http)
+        self._stack = stack
+        self._arguments = "router", model, "--dtype", "float32", "--kv-cache-tokens", 1024, *flags
+        self.start()
+        self.http = stack.enter_context(_client(self.port))
 
-    def start_router(self) -> None:
-        """Start a router, on the last one's port if there was one, and wait until it serves."""
-        *ring, spare = self.hosts
-        flags = "--dtype", "float32", "--kv-cache-tokens", 1024, "--resplit-after", RESPLIT_SECONDS, "--port", self.port
-        command = Command("router", self._model, "--stage", ",".join(ring), "--spare", spare, *flags)
-        self.router = self.enter_context(command)
+    def start(self) -> None:
+        """Start the router, and wait until it serves."""
+        self.router = self._stack.enter_context(Command(*self._arguments, "--port", self.port))
         self.port = self.router.serves_on()
+
+    def restart(self) -> None:
+        self.router.process.wait()
+        self.router.close()
+        self.start()
 
     def status(self) -> Any:
         return self.http.get("/status").json()
+
+
+def _client(port: int) -> httpx.Client:
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_PATIENCE_SECONDS, trust_env=False)
+
+
+class Cluster(ExitStack):
+    """A gateway in front of two replicas, on loopback.
+
+    The main replica has three stages and a spare, of which two have two ranks. The other has one stage.
+    """
+
+    def start(self, model: str, generator: random.Random) -> None:
+        hosts = [Host(self, generator, ranks) for ranks in (1, 2, 1, 2)]
+        self.hosts = {host.address: host for host in hosts}
+        *ring, spare = self.hosts
+        flags = "--stage", ",".join(ring), "--spare", spare, "--resplit-after", RESPLIT_SECONDS
+        self.main = Replica(self, model, *flags, "--served-model-name", EITHER, MAIN_ONLY)
+        self.other = Replica(self, model, "--stage", Host(self, generator).address, "--served-model-name", EITHER)
+        urls = ",".join(f"127.0.0.1:{each.port}" for each in (self.main, self.other))
+        self.gateway = self.enter_context(Command("gateway", "--router", urls, "--port", 0))
+        self.port = self.gateway.serves_on()
+        self.http = self.enter_context(_client(self.port))
+
+    def status(self) -> Any:
+        return self.main.status()
 
     def ring(self) -> list[Host]:
         return [self.hosts[stage["address"]] for stage in self.status()["stages"]]
@@ -99,17 +144,20 @@ class Cluster(ExitStack):
         (spare,) = self.status()["spares"]
         return self.hosts[spare["address"]]
 
+    def router_states(self) -> list[str]:
+        """Return the state of each router, as the gateway sees it."""
+        return [each["state"] for each in self.http.get("/status").json()["routers"]]
+
     def at_full_strength(self) -> bool:
         status = self.status()
-        return status["state"] == "serving" and all(each["state"] == "connected" for each in status["spares"])
+        has_spare = [each["state"] for each in status["spares"]] == ["connected"]
+        return status["state"] == "serving" and has_spare and self.router_states() == ["serving"] * 2
 
-    def memory(self) -> tuple[int, int]:
-        """Return the bytes that the router holds, and the most that a stage holds beside its weights."""
-        router = psutil.Process(self.router.process.pid).memory_info().rss
-        return router, max(
-            psutil.Process(self.hosts[each["address"]].stage.process.pid).memory_info().rss - each["weight_bytes"]
-            for each in self.status()["stages"]
-        )
+    def memory(self) -> tuple[int, int, int]:
+        """Return the bytes that the gateway and the main router hold, and the most that a rank holds."""
+        gateway, router = (psutil.Process(each.process.pid) for each in (self.gateway, self.main.router))
+        ranks = [process for host in self.ring() for process in host.rank_processes()]
+        return gateway.memory_info().rss, router.memory_info().rss, max(each.memory_info().rss for each in ranks)
 
 
 class Load:
@@ -117,13 +165,16 @@ class Load:
 
     def __init__(self, http: httpx.Client, generator: random.Random) -> None:
         self.outcomes = Counter[str]()
-        self.router_is_restarting = False  # Meanwhile a request may be turned away before its stream begins.
+        # These three count only the streams that must use the main replica.
+        self.ended = 0
         self.last_token = 0.0
-        self.longest_pause = 0.0  # Between two tokens of any streams. Whoever reads it may reset it.
+        self.longest_pause = 0.0  # Between two tokens of any of them. Whoever reads it may reset it.
         self._http = http
+        self._lock = threading.Lock()
         shared = generator.choices(range(500, 20000), k=20)
         self.bodies = [
             {
+                "model": MAIN_ONLY,
                 "prompt": shared + generator.choices(range(500, 20000), k=5 + 3 * i),
                 "temperature": 0.8 * (i % 2),
                 "seed": i,
@@ -132,15 +183,16 @@ class Load:
             }
             for i in range(PROMPTS)
         ]
-        self.expected = [self._text(body) for body in self.bodies]
+        self.expected = [self._text(body, MAIN_ONLY) for body in self.bodies]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Run the clients during the block, and then let their streams end."""
         stopping = threading.Event()
         self.last_token = time.monotonic()
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            clients = [pool.submit(self._client, number, stopping) for number in range(CLIENTS)]
+        names = [MAIN_ONLY] * CLIENTS + [EITHER] * _CLIENTS_OF_EITHER
+        with ThreadPoolExecutor(len(names)) as pool:
+            clients = [pool.submit(self._client, number, name, stopping) for number, name in enumerate(names)]
             try:
                 yield
             finally:
@@ -148,46 +200,40 @@ class Load:
         for client in clients:
             client.result()
 
-    def _client(self, number: int, stopping: threading.Event) -> None:
+    def _client(self, number: int, model: str, stopping: threading.Event) -> None:
         while not stopping.is_set():
             number = (number + 3) % PROMPTS
             try:
-                text = self._text(self.bodies[number])
-            except (httpx.HTTPError, KeyError, EOFError):
-                self.outcomes["lost"] += 1
+                self.record(self._text(self.bodies[number], model), number)
+            except (httpx.HTTPError, KeyError, EOFError) as error:
+                print(f"A stream was lost: {error!r}", file=sys.stderr)
+                self._count("lost")
                 time.sleep(1)
-                continue
-            if text is None:
-                time.sleep(0.1)
-            else:
-                self.record(text, number)
+            if model == MAIN_ONLY:
+                self.ended += 1
 
     def record(self, text: str, number: int) -> None:
         """Count a reply to the body of this number."""
-        self.outcomes["exact" if text == self.expected[number] else "altered"] += 1
+        self._count("exact" if text == self.expected[number] else "altered")
 
-    def _text(self, body: dict[str, Any]) -> str | None:
-        """Return a stream's whole text, or None if a router that is being restarted has turned the request away."""
-        request = self._http.build_request("POST", "/v1/completions", json=body | {"stream": True})
-        try:
-            response = self._http.send(request, stream=True)
-        except httpx.TransportError:
-            if self.router_is_restarting:
-                return None
-            raise
-        with closing(response):
-            if response.status_code == httpx.codes.SERVICE_UNAVAILABLE and self.router_is_restarting:
-                return None
-            return self._read(response.raise_for_status())
+    def _count(self, outcome: str) -> None:
+        with self._lock:
+            self.outcomes[outcome] += 1
 
-    def _read(self, response: httpx.Response) -> str:
+    def _text(self, body: dict[str, Any], model: str) -> str:
+        """Return a stream's whole text."""
         text = ""
-        for line in response.iter_lines():
-            if line == "data: [DONE]":
-                return text
-            if line.startswith("data: "):
-                text += json.loads(line.removeprefix("data: "))["choices"][0]["text"]
-                now = time.monotonic()
-                self.longest_pause = max(self.longest_pause, now - self.last_token)
-                self.last_token = now
+        with self._http.stream("POST", "/v1/completions", json=body | {"model": model, "stream": True}) as response:
+            for line in response.raise_for_status().iter_lines():
+                if line == "data: [DONE]":
+                    return text
+                if line.startswith("data: "):
+                    text += json.loads(line.removeprefix("data: "))["choices"][0]["text"]
+                    if model == MAIN_ONLY:
+                        self._note_token()
         raise EOFError
+
+    def _note_token(self) -> None:
+        now = time.monotonic()
+        self.longest_pause = max(self.longest_pause, now - self.last_token)
+        self.last_token = now

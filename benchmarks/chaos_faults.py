@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import httpx
@@ -35,7 +36,7 @@ class Faults:
         victim = self._any_stage()
         self._lose(victim, signal.SIGSTOP)
         self._wait_for_tokens()
-        victim.stage.process.send_signal(signal.SIGCONT)
+        victim.signal_all(signal.SIGCONT)
 
     def restart(self) -> None:
         """Kill a stage when there is no spare, and start it again."""
@@ -49,12 +50,26 @@ class Faults:
         """Kill a stage, and a second as soon as the router has noticed. Start the first again."""
         first, second = self._generator.sample(self._cluster.ring(), 2)
         self._lose(first, signal.SIGKILL)
-        second.stage.process.kill()
+        second.signal_all(signal.SIGKILL)
         first.restart()
         self._wait_for_tokens()
 
+    def killed_rank(self) -> None:
+        """Kill one rank of a stage that has two. The spare takes over, while that stage starts its ranks again."""
+        victim = self._generator.choice([host for host in self._cluster.ring() if host.ranks > 1])
+        self._break_ring(self._generator.choice(victim.rank_processes()).kill)
+        self._wait_for_tokens()
+
+    def drained_stage(self) -> None:
+        """Send a stage SIGTERM, so that it hands its layers to the spare."""
+        process = self._any_stage().stage.process
+        process.terminate()
+        if status := process.wait(60):
+            raise RuntimeError(f"The stage exited with status {status}.")
+        self._wait_for_tokens()
+
     def resplit(self) -> None:
-        """Kill a stage when there is no spare, so that the two survivors split the model."""
+        """Kill a stage when there is no spare, so that the two survivors split the model until the ring grows back."""
         self._remove_the_spare()
         self._lose(self._any_stage(), signal.SIGKILL)
         self._wait_for_tokens()
@@ -94,9 +109,10 @@ class Faults:
         body = json.dumps(self._load.bodies[0] | {"stream": True})
         request = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         beginnings = [request[: self._generator.choice([0, 30, -5])] for _ in range(_SILENT_SOCKETS)]
+        port = self._generator.choice([self._cluster.port, self._cluster.main.port])
         with ExitStack() as stack:
             for sent in request, *beginnings:
-                stack.enter_context(socket.create_connection(("127.0.0.1", self._cluster.port))).sendall(sent)
+                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(sent)
             self._wait_for_streams()
 
     def oversized_body(self) -> None:
@@ -113,37 +129,49 @@ class Faults:
             raise RuntimeError(f"An oversized body was answered with {status}.")
         self._wait_for_tokens()
 
-    # The router.
+    # Routers.
 
     def paused_router(self) -> None:
-        """Stop the router for some seconds."""
-        process = self._cluster.router.process
+        """Stop the main router for some seconds. After the longest, the gateway has taken its streams from it."""
+        process = self._cluster.main.router.process
         process.send_signal(signal.SIGSTOP)
         time.sleep(self._generator.uniform(_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
         process.send_signal(signal.SIGCONT)
         self._wait_for_streams()
 
-    def drained_router(self) -> None:
-        """Tell the router to finish its streams and exit, and start another on the same stages."""
-        self._load.router_is_restarting = True
-        self._cluster.router.process.terminate()
-        if status := self._cluster.router.process.wait(60):
-            raise RuntimeError(f"The router exited with status {status}.")
-        self._cluster.start_router()
+    def killed_router(self) -> None:
+        """Kill the main router, and start another on the same stages."""
+        self._cluster.main.router.process.kill()
+        self._cluster.main.restart()
         self._wait_for_streams()
-        self._load.router_is_restarting = False
+
+    def killed_replica(self) -> None:
+        """Kill the other router, whose streams all have somewhere to go, and start it again."""
+        self._cluster.other.router.process.kill()
+        self._cluster.other.restart()
+
+    def drained_router(self) -> None:
+        """Tell the main router to exit, and start another on the same stages."""
+        self._cluster.main.router.process.terminate()
+        if status := self._cluster.main.router.process.wait(60):
+            raise RuntimeError(f"The router exited with status {status}.")
+        self._cluster.main.restart()
+        self._wait_for_streams()
 
     def _any_stage(self) -> Host:
         return self._generator.choice(self._cluster.ring())
 
     def _remove_the_spare(self) -> None:
-        self._cluster.spare().stage.process.kill()
+        self._cluster.spare().signal_all(signal.SIGKILL)
         wait_until(lambda: not self._cluster.at_full_strength())
 
     def _lose(self, victim: Host, how: signal.Signals) -> None:
         """Signal a stage, and wait until the router has noticed."""
+        self._break_ring(lambda: victim.signal_all(how))
+
+    def _break_ring(self, cause: Callable[[], None]) -> None:
         recoveries = self._cluster.status()["recoveries"]
-        victim.stage.process.send_signal(how)
+        cause()
         wait_until(lambda: (now := self._cluster.status())["error"] or now["recoveries"] > recoveries)
 
     def _wait_for_tokens(self) -> None:
@@ -152,5 +180,5 @@ class Faults:
 
     def _wait_for_streams(self) -> None:
         """Wait until more streams have ended than were under way, so that one has run from start to end since."""
-        ended = self._load.outcomes.total()
-        wait_until(lambda: self._load.outcomes.total() > ended + CLIENTS)
+        ended = self._load.ended
+        wait_until(lambda: self._load.ended > ended + CLIENTS)
