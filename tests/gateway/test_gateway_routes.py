@@ -65,6 +65,12 @@ def test_a_body_as_windows_saves_it_finds_its_model(server, encoding):
         assert server.http.post("/v1/completions", content=body).json()["model"] == name
 
 
+def test_a_redirect_leads_back_to_the_gateway(server):
+    body = {"model": "m", "prompt": "a", "max_tokens": 1}
+    response = server.http.post("/v1/completions/", json=body, follow_redirects=True)
+    assert (response.status_code, str(response.url)) == (200, f"{server.url}/v1/completions")
+
+
 def test_headers_pass_both_ways(server):
     headers = {"origin": ORIGIN, "x-request-id": "mine", JOURNAL_HEADER: "7"}
     for stream in False, True:
@@ -109,7 +115,9 @@ def test_a_stored_response_is_found_on_whichever_replica_has_it(server):
         following = server.http.post("/v1/responses", json=body | {"previous_response_id": stored["id"]}).json()
         assert following["usage"]["input_tokens"] > stored["usage"]["input_tokens"]
         assert server.http.delete(f"/v1/responses/{stored['id']}").json()["deleted"]
-        assert server.http.get(f"/v1/responses/{stored['id']}").status_code == 404
+        for key in KEY, OTHER_KEY, OTHER_KEY, OTHER_KEY:  # The other model's router does not know the second key.
+            headers = {"authorization": f"Bearer {key}"}
+            assert server.http.get(f"/v1/responses/{stored['id']}", headers=headers).status_code == 404
     lost = server.http.post("/v1/responses", json=body | {"previous_response_id": stored["id"]})
     assert lost.json()["error"]["code"] == "previous_response_not_found"
 

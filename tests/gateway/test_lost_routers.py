@@ -69,6 +69,7 @@ def test_streams_move_to_a_replica(model, stages, expected):
         with replicas.streaming(expected):
             frozen = replicas.routers[replicas.busiest()]
             frozen.process.send_signal(signal.SIGSTOP)
+            assert replicas.gateway.http.get("/v1/models").json()["data"][0]["id"] == "m"
         assert replicas.moves("silent")
         frozen.process.send_signal(signal.SIGCONT)
         replicas.wait_until_all_serve()

@@ -19,15 +19,20 @@ from support.reference import TOLERANCE
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 SCRIPTS = {"19 degrees": "It is warm in 東京.", "weather?": f"Wait.{scripted.call('weather', city='Zürich')}"}
 QUESTION = [{"role": "user", "content": "weather?"}]
-FLAGS = "--served-model-name", "m", "--max-model-len", 1024, "--speculative-tokens", 0
+FLAGS = "--served-model-name", "m", "--max-model-len", 1024
+DRAFTS = "--speculative-tokens", 2
 ID = re.compile(r"\b([a-z]+)_[0-9a-f]{24}\b")
-VARYING = re.compile(r'"(created|created_at|completed_at|cached_tokens|(cache_read_)?input_tokens)": [\d.]+')
+VARYING = re.compile(r'"(created|created_at|completed_at|cached_tokens)": [\d.]+')
+SPLIT_USAGE = re.compile(r'"cache_read_input_tokens": (\d+), "input_tokens": (\d+)')  # Only the sum is fixed.
 
 
 @contextlib.contextmanager
 def cutting_gateway(model, stages):
     """Yield a gateway whose only router is the proxy, which has two behind it."""
-    with router(model, stages[:1], *FLAGS) as first, router(model, stages[1:], *FLAGS) as second:
+    with (
+        router(model, stages[:1], *FLAGS, "--speculative-tokens", 0) as first,
+        router(model, stages[1:], *FLAGS, *DRAFTS) as second,
+    ):
         routers = first.ready(), second.ready()
         with CuttingProxy([each.url for each in routers]) as proxy, gateway([proxy.url]) as server:
             server.proxy, server.routers = proxy, routers
@@ -49,7 +54,8 @@ def sampling(model, stages):
 def comparable(reply, number=float):
     """Return a reply without what differs from run to run. Its ids are numbered, so that their reuse still shows."""
     ids = {}
-    text = ID.sub(lambda match: f"{match[1]}_{ids.setdefault(match[0], len(ids))}", json.dumps(reply))
+    text = ID.sub(lambda match: f"{match[1]}_{ids.setdefault(match[0], len(ids))}", json.dumps(reply, sort_keys=True))
+    text = SPLIT_USAGE.sub(lambda match: f'"input_tokens": {int(match[1]) + int(match[2])}', text)
     text = VARYING.sub('"varying": 0', text)
     return json.loads(re.sub(r"cmpl-\w+", "cmpl", text), parse_float=number)
 
@@ -174,6 +180,21 @@ def test_a_whole_reply(sampling):
     assert_same_when_cut(lambda server: server.http.post("/v1/completions", json=body).json(), sampling)
 
 
+def test_a_resumed_reply_keeps_its_time_and_counts_the_keep_alives_that_were_sent(reciting):
+    def post(journal):
+        body = json.dumps({"input": QUESTION, "stream": True, "temperature": 0}).encode()
+        headers = {JOURNAL_HEADER: str(len(journal))}
+        response = reciting.routers[0].http.post("/v1/responses", content=journal + body, headers=headers)
+        return FrameReader().feed(response.content)
+
+    start = next(bytes(payload) for kind, payload in post(b"") if kind == FrameKind.NOTE)
+    quiet = Journal(created=1234, batch_sizes=[0, 0, 0], batch_milliseconds=[1000, 3000, 7000])
+    text = b"".join(payload for kind, payload in post(start + quiet.SerializeToString()) if kind == FrameKind.BODY)
+    first, *_, last = (json.loads(data) for data in re.findall(rb"data: (.*)", text))
+    # The first router has sent `created` and `in_progress`, and the latter again after five silent seconds.
+    assert (first["sequence_number"], last["response"]["created_at"]) == (3, 1234)
+
+
 def post_with_journal(server, journal, length=None):
     body = json.dumps(SAMPLED | {"ignore_eos": True}).encode()
     headers = {JOURNAL_HEADER: str(len(journal)) if length is None else length}
@@ -195,6 +216,10 @@ def test_a_journal_that_does_not_fit_is_refused(sampling):
         b"\xff",
         batches[0],
         start * 2,
+        start + Journal(secret=bytes(1000)).SerializeToString(),
+        start + Journal(stored_items=b" {}").SerializeToString(),
+        start + Journal(batch_sizes=[0], batch_milliseconds=[2**32 - 1]).SerializeToString(),
+        with_tokens(alternative_counts=[1], alternative_ids=[5], alternative_logprobs=[0]),
         with_tokens(choices=[1]),
         with_tokens(token_ids=[10**6]),
         with_tokens(logprobs=[]),
@@ -206,7 +231,8 @@ def test_a_journal_that_does_not_fit_is_refused(sampling):
     assert [post_with_journal(server, journal).status_code for journal in damaged] == [400] * len(damaged)
     assert {post_with_journal(server, b"", length).status_code for length in ("", "-1", "1e3", "999999999")} == {400}
     other_vocabulary = start + Journal(vocabulary=b"other").SerializeToString()
-    for journal, words in (other_vocabulary, "another vocabulary"), (with_tokens(24), "fewer tokens"):
+    too_long = [with_tokens(24), with_tokens(25, finish_reasons=[0] * 24 + [2])]
+    for journal, words in (other_vocabulary, "another vocabulary"), *((each, "fewer tokens") for each in too_long):
         response = post_with_journal(server, journal)
         assert (response.status_code, words in response.text) == (409, True)
     server.wait_until_idle()

@@ -19,7 +19,7 @@ from stagewise_router.api.ignored_fields import IgnoredFields
 from stagewise_router.api.messages import TOOL_IMAGE_FIELD, ChatFields
 from stagewise_router.api.prompt_checks import check_output_room, context_exceeded
 from stagewise_router.api.prompts import ShownImages
-from stagewise_router.api.relay.journals import journal_length, parse_journal
+from stagewise_router.api.relay.journals import damaged_journal, journal_length, parse_journal
 from stagewise_router.api.relay.resumption import resume
 from stagewise_router.api.reply import Reply
 from stagewise_router.api.reply_identity import ReplyIdentity
@@ -64,7 +64,9 @@ class Intake:
         """The context length."""
         return self.router.serving().engine.pipeline.max_model_len
 
-    async def admit(self, request: Request, new_reply: Callable[[bytes, ReplyIdentity], Awaitable[Reply]]) -> Reply:
+    async def admit(
+        self, request: Request, new_reply: Callable[[bytes, ReplyIdentity], Awaitable[Reply]], has_store: bool = False
+    ) -> Reply:
         """Receive a request that generates, and return the reply that `new_reply` makes from its body."""
         # If the ring cannot serve or the queue is full, refuse the request before any time goes into its body.
         self.router.serving().engine.check_room(self.caller)
@@ -74,6 +76,8 @@ class Intake:
             if journal_bytes:
                 journal = await self.on_thread(journal_bytes, functools.partial(parse_journal, data[:journal_bytes]))
                 data = data[journal_bytes:]
+                if journal.stored_items and not has_store:
+                    raise damaged_journal()
             reply = await new_reply(data, ReplyIdentity(request_id(request.headers.get("x-request-id")), journal))
             if journal and journal_bytes:
                 await self.on_thread(journal_bytes, functools.partial(resume, reply.generation, journal))

@@ -6,7 +6,7 @@ import time
 
 from stagewise_proto.v1.journal_pb2 import Journal
 
-_SECRET_BYTES = 16
+SECRET_BYTES = 16
 _ID_BYTES = 12  # In hexadecimal, this is as long as OpenAI's ids of calls.
 
 
@@ -17,7 +17,7 @@ class ReplyIdentity:
         self.journal = journal  # Only a request from a gateway has one. It is empty unless the reply is resumed.
         journal = journal or Journal()
         self.request_id = request_id
-        self.secret = journal.secret or secrets.token_bytes(_SECRET_BYTES)
+        self.secret = journal.secret or secrets.token_bytes(SECRET_BYTES)
         self.created = journal.created or int(time.time())
         self.stored_items = journal.stored_items  # What a Responses request continues, as `ResponseHistory` packs it.
         self._ids_made = 0

@@ -9,7 +9,7 @@ from starlette.types import Message, Send
 
 from stagewise_router.api.anthropic.anthropic_errors import MESSAGES_PATH, anthropic_error, error_response
 from stagewise_router.api.api_errors import ApiError
-from stagewise_router.api.connections.responding import KEEP_ALIVE
+from stagewise_router.api.connections.responding import KEEP_ALIVE, more_body
 from stagewise_router.api.json_blocks import to_json
 from stagewise_router.api.relay.relay_frames import MAX_JOURNAL_BYTES, FrameKind
 
@@ -17,14 +17,12 @@ RESPONSES_PATH = "/v1/responses"
 
 _MOST_HELD_BYTES = 8 << 20  # Only a reply with a great many logprobs has more between two entries of its journal.
 _KEEP_ALIVE_SECONDS = 1
+_PING = b'event: ping\ndata: {"type":"ping"}\n\n'  # Anthropic's clients do not count comments as signs of life.
 _SEQUENCE_NUMBER = re.compile(rb'^data: \{"type":"[^"]*","sequence_number":(\d+)', re.MULTILINE)
 
 
 class ClientReply:
-    """Holds back what a router sends until the journal has caught up with it, and then passes it to the client.
-
-    `take` only decides, and `flush` only sends. So an attempt may be cancelled at any moment, and nothing is lost.
-    """
+    """Holds back what a router sends until the journal has caught up with it, and then passes it to the client."""
 
     def __init__(self, path: str, send: Send) -> None:
         self.journal = bytearray()
@@ -78,7 +76,7 @@ class ClientReply:
             self.is_complete = True
 
     async def flush(self) -> None:
-        """Send the client whatever is ready for it. A `send` that is cancelled has sent nothing."""
+        """Send the client whatever is ready for it."""
         if self._unsent_head:
             await self._send(self._unsent_head)
             self._unsent_head = None
@@ -89,11 +87,11 @@ class ClientReply:
             self._unsent.clear()
 
     async def keep_alive(self) -> None:
-        """Send a comment now and then to a stream that waits for a router."""
+        """Send a sign of life now and then to a stream that waits for a router."""
         await self.flush()
         if self.has_begun and time.monotonic() > self._last_keep_alive + _KEEP_ALIVE_SECONDS:
             self._last_keep_alive = time.monotonic()
-            await self._send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+            await self._send(more_body(_PING if self._path.startswith(MESSAGES_PATH) else KEEP_ALIVE))
 
     async def send_whole(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
         """Send a response that is not in frames. Nothing must have been sent before."""

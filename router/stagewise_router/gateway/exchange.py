@@ -1,18 +1,17 @@
 """Sees one request through, on as many routers in turn as that takes."""
 
-import asyncio
 import logging
+from contextlib import ExitStack, closing
 from http import HTTPStatus
 
-import aiohttp
-
 from stagewise_router.api.api_errors import ApiError
-from stagewise_router.api.relay.relay_frames import FRAMES_TYPE, JOURNAL_HEADER, FrameKind, FrameReader
+from stagewise_router.api.relay.relay_frames import FrameKind
 from stagewise_router.gateway.client_reply import ClientReply
 from stagewise_router.gateway.fleet import Fleet
-from stagewise_router.gateway.forwarded_request import ForwardedRequest, PlainAnswer, cors_headers
+from stagewise_router.gateway.forwarded_request import ForwardedRequest, PlainAnswer
 from stagewise_router.gateway.gateway_metrics import GatewayMetrics
 from stagewise_router.gateway.itinerary import Itinerary
+from stagewise_router.gateway.leg import Leg, RouterLost, RouterUnreachable
 from stagewise_router.gateway.prompt_outline import PromptOutline
 from stagewise_router.gateway.replica import Replica, ReplicaState
 from stagewise_router.gateway.replica_choice import choose
@@ -41,14 +40,17 @@ class Exchange:
         self._metrics = metrics
         self._itinerary = Itinerary(recovery_timeout)
         self._answer: PlainAnswer | None = None  # One that is the client's, whatever its status.
-        self._refusal: PlainAnswer | None = None  # The latest one. It is the client's if no other router does better.
+        self._refusal: PlainAnswer | None = None  # It is the client's if no other router does better.
+        self._is_searching = False  # Whether the request names something that only one router has.
 
     async def run(self) -> None:
         """Send the client the reply, or the reason why there is none."""
         try:
             while not (self._answer or self._reply.is_complete):
                 if replica := await self._next_replica():
-                    await self._attempt(replica)
+                    leg = await self._open(replica)
+                    while leg:
+                        leg = await self._relay(leg)
                 elif self._refusal and not self._reply.has_begun:
                     self._answer = self._refusal
                 else:
@@ -60,107 +62,113 @@ class Exchange:
             return
         if self._answer:
             await self._reply.send_whole(self._answer.status, self._answer.headers, self._answer.body)
-        else:
-            await self._reply.flush()
 
     async def _next_replica(self) -> Replica | None:
         """Return the router to try next, and wait for one if need be. Return None if there is no hope of one."""
         while True:
             replicas = self._fleet.of_model(self._outline.model)
             if candidates := self._itinerary.candidates(replicas):
-                by_usage = {replica.usage: replica for replica in candidates}
-                return by_usage[choose(list(by_usage), self._outline)]
-            # A router that is down has lost its store, so there is no point in waiting for it.
-            seeks_stored = self._refusal is not None and self._refusal.is_about_the_store(self._request.path)
-            if not self._itinerary.is_worth_waiting(replicas, only_if_up=seeks_stored and not self._reply.journal):
+                return self._choose(candidates)
+            # A router that is down has lost its store, so a search need not wait for it.
+            if not self._itinerary.is_worth_waiting(replicas, only_if_up=self._is_searching):
                 return None
             await self._reply.keep_alive()
             await self._fleet.wait_for_probe()
 
-    async def _attempt(self, replica: Replica) -> None:
-        """Let one router carry the request until it has answered, is lost, or had better be left."""
-        self._itinerary.begin(replica)
+    def _choose(self, candidates: list[Replica]) -> Replica:
+        by_usage = {replica.usage: replica for replica in candidates}
+        return by_usage[choose(list(by_usage), self._outline)]
+
+    async def _open(self, replica: Replica) -> Leg | None:
+        """Send the request to a router. Return the open leg if it answers in frames, and otherwise note the outcome."""
         self._metrics.requests.labels(replica.url).inc()
-        interruption = asyncio.timeout(None)
-
-        def reconsider() -> None:
-            if (replica.is_silent or self._has_better_than(replica)) and interruption.when() is None:
-                interruption.reschedule(asyncio.get_running_loop().time())
-
-        replica.usage.own_requests += 1
-        try:
-            async with interruption:
-                replica.watchers.add(reconsider)
-                await self._send_to(replica)
-        except aiohttp.ClientConnectorError:
-            self._itinerary.note_unreachable(replica)
-        except aiohttp.ClientError:
-            self._leave(replica, "lost")
-        except TimeoutError:
-            self._leave(replica, "silent" if replica.state is ReplicaState.DOWN else replica.state)
-        finally:
-            replica.watchers.discard(reconsider)
-            replica.usage.own_requests -= 1
-
-    async def _send_to(self, replica: Replica) -> None:
-        request, journal = self._request, self._reply.journal
-        headers = *request.headers, (JOURNAL_HEADER, str(len(journal)))
-        async with replica.request(request.method, request.target, headers, bytes(journal) + request.body) as response:
-            if response.headers.get("content-type") == FRAMES_TYPE:
-                await self._relay(replica, response)
+        with ExitStack() as unless_accepted:
+            leg = unless_accepted.enter_context(closing(Leg(replica)))
+            try:
+                answer = await leg.open(self._request, bytes(self._reply.journal))
+            except RouterUnreachable:
+                self._itinerary.note_unreachable(leg)
+            except RouterLost as loss:
+                self._note_loss(leg, loss)
             else:
-                self._take_plain_answer(replica, await PlainAnswer.read(response))
+                if answer is None:
+                    unless_accepted.pop_all()
+                    return leg
+                self._take_plain_answer(leg, answer)
+        return None
 
-    async def _relay(self, replica: Replica, response: aiohttp.ClientResponse) -> None:
-        """Pass on a router's frames until its response ends."""
-        reply, reader = self._reply, FrameReader()
-        reply.start_attempt(cors_headers(response))
-        self._refusal = None
-        async for data in response.content.iter_any():
-            for kind, payload in reader.feed(data):
-                if kind == FrameKind.GIVE_UP:
-                    self._itinerary.note_refusal(replica)
-                    self._refusal = PlainAnswer.of_error(_unavailable(payload.decode()), self._request.path)
-                    self._leave(replica, "gave_up")
-                    return
-                reply.take(kind, payload)
-                if kind == FrameKind.TOKENS or kind == FrameKind.NOTE:
-                    self._itinerary.note_progress(has_tokens=kind == FrameKind.TOKENS)
-            if not reply.is_complete:  # The rest is sent once this connection is back in the pool.
-                await reply.flush()
-        if not reply.is_complete:
-            raise aiohttp.ClientPayloadError
+    async def _relay(self, leg: Leg) -> Leg | None:
+        """Pass on a router's frames, and close its leg. If another router has taken over, return the leg to that."""
+        self._reply.start_attempt(leg.cors_headers)
+        self._refusal, self._is_searching = None, False
+        with closing(leg):
+            try:
+                while self._take_frames(leg, await leg.read()):
+                    await self._reply.flush()
+                    if self._reply.is_complete:
+                        return None
+                    if leg.replica.should_be_left and (successor := await self._open_successor(leg)):
+                        return successor
+            except RouterLost as loss:
+                self._note_loss(leg, loss)
+        return None
 
-    def _take_plain_answer(self, replica: Replica, answer: PlainAnswer) -> None:
+    def _take_frames(self, leg: Leg, frames: list[tuple[int, bytearray]]) -> bool:
+        """Give frames to the client's reply. Return False if the router has given up."""
+        for kind, payload in frames:
+            if kind == FrameKind.GIVE_UP:
+                self._itinerary.note_refusal(leg)
+                self._refusal = PlainAnswer.of_error(_unavailable(payload.decode()), self._request.path)
+                self._note_move(leg, "gave_up")
+                return False
+            self._reply.take(kind, payload)
+            if kind == FrameKind.TOKENS or kind == FrameKind.NOTE:
+                self._itinerary.note_progress(has_tokens=kind == FrameKind.TOKENS)
+        return True
+
+    async def _open_successor(self, leg: Leg) -> Leg | None:
+        """Offer the request to a router that is better off. Unless that accepts, the present one goes on with it."""
+        state = leg.replica.state
+        if not (self._reply.journal and self._reply.is_resumable and self._itinerary.may_leave(state)):
+            return None
+        others = self._itinerary.candidates(self._fleet.of_model(self._outline.model))
+        better = [each for each in others if each.state is ReplicaState.SERVING and each.is_like(leg.replica)]
+        successor = await self._open(self._choose(better)) if better else None
+        if successor:
+            self._itinerary.note_leaving(state)
+            self._note_move(leg, state)
+        return successor
+
+    def _take_plain_answer(self, leg: Leg, answer: PlainAnswer) -> None:
         """Decide whether an answer is the client's, or whether another router may do better."""
         was_accepted = bool(self._reply.journal)
         if was_accepted and answer.status == HTTPStatus.TOO_MANY_REQUESTS:
-            self._itinerary.note_busy(replica)
+            self._itinerary.note_busy(leg)
         elif was_accepted or answer.status in _UNAVAILABLE:
-            self._itinerary.note_refusal(replica)
+            self._itinerary.note_refusal(leg)
         elif answer.is_about_the_store(self._request.path):
-            self._itinerary.note_refusal(replica, doubt=False)
+            self._itinerary.note_refusal(leg, doubt=False)
+            self._is_searching = True
+        elif answer.status == HTTPStatus.UNAUTHORIZED and self._outline.model is None:
+            # A request for a stored response names no model, and only another model's routers may know its key.
+            self._itinerary.note_refusal(leg, doubt=False)
+            self._is_searching = True
+            answer = self._refusal or answer
         else:
             self._answer = answer
             return
         self._refusal = answer
 
-    def _has_better_than(self, replica: Replica) -> bool:
-        if not replica.should_be_left or not self._reply.is_resumable:
-            return False
-        others = self._itinerary.candidates(self._fleet.of_model(self._outline.model))
-        return any(each.state is ReplicaState.SERVING and each.vocabulary == replica.vocabulary for each in others)
+    def _note_loss(self, leg: Leg, loss: RouterLost) -> None:
+        self._itinerary.note_loss(leg)
+        self._note_move(leg, loss.reason)
 
-    def _leave(self, replica: Replica, reason: str) -> None:
+    def _note_move(self, leg: Leg, reason: str) -> None:
         """Note that a router has not finished the request, and raise an error if no other can."""
-        if self._reply.is_complete or self._answer:
-            return
         if not self._reply.is_resumable:
             raise _unavailable("Its router was lost, and the reply is too large to resume. Ask for fewer logprobs.")
-        if reason in ("lost", "silent"):
-            self._itinerary.note_loss(replica)
         self._metrics.moves.labels(reason).inc()
-        facts = {"request_id": self._request.id, "router": replica.url, "reason": str(reason)}
+        facts = {"request_id": self._request.id, "router": leg.replica.url, "reason": str(reason)}
         _log.info("Moving a request", extra={"facts": facts})
 
     def _no_router(self) -> ApiError:

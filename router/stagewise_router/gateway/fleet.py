@@ -52,7 +52,7 @@ class Fleet:
                 _log.warning("%s is not in DNS. It will be used once it is.", url.address.host)
 
     async def run(self) -> list[NoReturn]:
-        """Follow DNS for ever."""
+        """Follow DNS for ever. If a replica's probes end with an error, raise that."""
         return await together(map(self._follow, self._listed))
 
     async def close(self) -> None:
@@ -64,8 +64,8 @@ class Fleet:
         """Return the routers that serve a model or lately did. With no name, return all that have ever answered."""
         return [each for each in self._probes if name in each.models or (name is None and each.models)]
 
-    def check_model(self, name: str | None) -> None:
-        """Raise an error unless it is clear which routers a request for this model should go to."""
+    def check_model(self, name: str | None) -> str:
+        """Return the name of the model that a request asks for, which is the only one if it gives none."""
         names = sorted({replica.models[0] for replica in self.of_model(None)})
         if not names:
             raise ApiError(f"No router has answered the gateway. {self.describe()}", 503, code="unavailable")
@@ -77,6 +77,7 @@ class Fleet:
             if not all(replica.models for replica in self._probes):
                 problem += " Some routers have not answered the gateway, and one of those may have it."
             raise ApiError(problem, 404, "model", "model_not_found")
+        return name or names[0]
 
     def describe(self, model: str | None = None) -> str:
         """Say in whole sentences how each router is, or each of one model."""
@@ -98,6 +99,9 @@ class Fleet:
         while True:
             await asyncio.sleep(_DNS_POLL_SECONDS)
             await self._look_up(url)
+            for probe in self._probes.values():
+                if probe.done():
+                    probe.result()
 
     async def _look_up(self, url: RouterUrl) -> None:
         """Add a replica for each new address of a URL, and forget those that are long gone."""

@@ -1,5 +1,6 @@
 """A client's request as it goes on to a router, and a router's plain answer as it comes back."""
 
+import re
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Final, Self
@@ -22,6 +23,7 @@ _NOT_FORWARDED: Final = _CONNECTION_HEADERS | {
     *b"host content-length expect accept-encoding x-request-id".split(),
     JOURNAL_HEADER.encode(),
 }
+_ORIGIN = re.compile(rb"\Ahttps?://[^/]*")
 _NOT_RETURNED: Final = _CONNECTION_HEADERS | {b"date", b"server"}
 
 
@@ -60,7 +62,12 @@ class PlainAnswer:
 
     @classmethod
     async def read(cls, response: aiohttp.ClientResponse) -> Self:
-        headers = [(name.lower(), value) for name, value in response.raw_headers if name.lower() not in _NOT_RETURNED]
+        """Read a router's response. A redirect, as from a path with a slash at its end, must lead to the gateway."""
+        headers = [
+            (name, _ORIGIN.sub(b"", value) if name == b"location" else value)
+            for name, value in _lower_case_headers(response)
+            if name not in _NOT_RETURNED
+        ]
         return cls(response.status, headers, await response.read())
 
     @classmethod
@@ -85,5 +92,9 @@ class PlainAnswer:
 
 def cors_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
     """Return the headers that --allowed-origins has added to a router's response. They stand outside its frames."""
-    headers = ((name.lower(), value) for name, value in response.raw_headers)
+    headers = _lower_case_headers(response)
     return [(name, value) for name, value in headers if name.startswith(b"access-control-") or name == b"vary"]
+
+
+def _lower_case_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    return [(name.lower(), value) for name, value in response.raw_headers]

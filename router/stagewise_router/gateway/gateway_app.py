@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -94,14 +96,16 @@ class GatewayApp:
             outline = PromptOutline(model=path.removeprefix(f"{_MODELS_PATH}/"))
         # Any router can answer a request with no body, or say what is wrong with one that cannot be read.
         if outline.is_readable or not self._fleet.of_model(None):
-            self._fleet.check_model(outline.model)
+            return replace(outline, model=self._fleet.check_model(outline.model))
         return outline
 
     async def _list_models(self, request: ForwardedRequest) -> Response:
         """Join the lists of one router for each model. They leave out those for which the client has no key."""
-        has_list = ReplicaState.SERVING, ReplicaState.RECOVERING
-        one_each = {replica.models: replica for replica in self._fleet.replicas if replica.state in has_list}
-        asked = await asyncio.gather(*(self._ask(replica, request) for replica in one_each.values()))
+        by_model = defaultdict[tuple[str, ...], list[Replica]](list)
+        for replica in sorted(self._fleet.replicas, key=lambda each: each.is_doubted):
+            if replica.state not in (ReplicaState.DOWN, ReplicaState.STARTING):
+                by_model[replica.models].append(replica)
+        asked = await asyncio.gather(*(self._ask_any(replicas, request) for replicas in by_model.values()))
         answers = [answer for answer in asked if answer]
         if not answers:
             raise ApiError(f"No router is serving. {self._fleet.describe()}", 503, code="unavailable")
@@ -113,13 +117,15 @@ class GatewayApp:
         cards = {card["id"]: card for answer in lists for card in pydantic_core.from_json(answer.body)["data"]}
         return JSONResponse({"object": "list", "data": list(cards.values())}, headers=headers)
 
-    async def _ask(self, replica: Replica, request: ForwardedRequest) -> PlainAnswer | None:
-        with contextlib.suppress(TimeoutError, aiohttp.ClientError):
-            async with (
-                asyncio.timeout(self._settings.router_timeout),
-                replica.request(request.method, request.target, request.headers) as response,
-            ):
-                return await PlainAnswer.read(response)
+    async def _ask_any(self, replicas: list[Replica], request: ForwardedRequest) -> PlainAnswer | None:
+        """Return the answer of the first of these routers that gives one."""
+        for replica in replicas:
+            with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+                async with (
+                    asyncio.timeout(self._settings.router_timeout),
+                    await replica.request(request.method, request.target, request.headers) as response,
+                ):
+                    return await PlainAnswer.read(response)
         return None
 
     def _check_not_draining(self) -> None:

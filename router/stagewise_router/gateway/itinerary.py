@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from stagewise_router.api.api_errors import ApiError
+from stagewise_router.gateway.leg import Leg
 from stagewise_router.gateway.replica import Replica, ReplicaState
 
 # These two count since the request's latest token. A request that kills routers must not be taken to one after another.
@@ -18,11 +19,10 @@ class Itinerary:
     def __init__(self, recovery_timeout: float) -> None:
         self._recovery_timeout = recovery_timeout
         self._last_progress = time.monotonic()
-        self._period = 0  # That of the present router, when the request was sent to it.
-        self._router_id = ""
         self._refusals: dict[Replica, int] = {}  # The period in which each has refused. In the next, it may not.
         self._busy_until: dict[Replica, float] = {}
         self._lost_routers: list[str] = []  # The id of the router, for each attempt that was lost.
+        self._has_left_a_broken_ring = False
 
     def candidates(self, replicas: Sequence[Replica]) -> list[Replica]:
         """Return the routers that the request may go to now. One that is recovering queues it, and so comes last."""
@@ -45,42 +45,50 @@ class Itinerary:
         hopeful = (replica for replica in replicas if not self._has_refused(replica))
         return any(now < replica.last_served + self._recovery_timeout for replica in hopeful)
 
-    def begin(self, replica: Replica) -> None:
-        """Note that the request is being sent to a router."""
-        self._period, self._router_id = replica.period, replica.id
+    def may_leave(self, state: ReplicaState) -> bool:
+        """Say whether the request may leave a router in this state.
+
+        It may be what has broken the ring. So it leaves only one, and stays for the next router to find that out.
+        """
+        return not (state is ReplicaState.RECOVERING and self._has_left_a_broken_ring)
+
+    def note_leaving(self, state: ReplicaState) -> None:
+        """Note that the request has left a router that was in this state."""
+        if state is ReplicaState.RECOVERING:
+            self._has_left_a_broken_ring = True
 
     def note_progress(self, has_tokens: bool) -> None:
         """Note that the present router is working on the request."""
         self._last_progress = time.monotonic()
-        if has_tokens and self._lost_routers:
+        if has_tokens:
             self._lost_routers.clear()
+            self._has_left_a_broken_ring = False
 
-    def note_refusal(self, replica: Replica, doubt: bool = True) -> None:
+    def note_refusal(self, leg: Leg, doubt: bool = True) -> None:
         """Note that a router will not take the request. With `doubt`, a probe finds out whether it is shutting down."""
-        self._refusals[replica] = self._period
+        self._refusals[leg.replica] = leg.period
         if doubt:
-            replica.doubt()
+            leg.replica.doubt()
 
-    def note_busy(self, replica: Replica) -> None:
+    def note_busy(self, leg: Leg) -> None:
         """Note that a router has no room for the request now."""
-        self._busy_until[replica] = time.monotonic() + _BUSY_SECONDS
+        self._busy_until[leg.replica] = time.monotonic() + _BUSY_SECONDS
         if time.monotonic() > self._last_progress + self._recovery_timeout:
-            self._refusals[replica] = self._period
+            self._refusals[leg.replica] = leg.period
 
-    def note_unreachable(self, replica: Replica) -> None:
+    def note_unreachable(self, leg: Leg) -> None:
         """Note that the request could not even be sent to a router."""
-        self.note_busy(replica)
-        replica.doubt()
+        self.note_busy(leg)
+        leg.replica.doubt()
 
-    def note_loss(self, replica: Replica) -> None:
+    def note_loss(self, leg: Leg) -> None:
         """Note that a router was lost with the request. Raise an error if that has happened too often."""
-        replica.doubt()
-        self._lost_routers.append(self._router_id)
-        if len(set(self._lost_routers)) >= _MOST_ROUTERS_LOST or len(self._lost_routers) >= _MOST_ATTEMPTS_LOST:
-            count = len(self._lost_routers)
-            raise ApiError(
-                f"The request lost its router {count} times in a row, and may be the cause. See their logs.", 502
-            )
+        leg.replica.doubt()
+        self._lost_routers.append(leg.router_id)
+        count = len(self._lost_routers)
+        if len(set(self._lost_routers)) >= _MOST_ROUTERS_LOST or count >= _MOST_ATTEMPTS_LOST:
+            message = f"The request lost its router {count} times in a row, and may be the cause. See their logs."
+            raise ApiError(message, 502)
 
     def _has_refused(self, replica: Replica) -> bool:
         return self._refusals.get(replica) == replica.period

@@ -38,8 +38,13 @@ class ReplicaState(StrEnum):
     RECOVERING = "recovering"
     DRAINING = "draining"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "ReplicaState":
+        """Take a state of a later release for one in which the router keeps its requests, and gets no more."""
+        return cls.STARTING
 
-class _Report(BaseModel):
+
+class _ProbeAnswer(BaseModel):
     """A router's answer to a probe."""
 
     id: str
@@ -59,13 +64,13 @@ class Replica:
         self.problem = "it has not been probed yet"  # Why it is down, while it is.
         self.id = ""  # It changes when the router restarts.
         self.models: tuple[str, ...] = ()
-        self.vocabulary = ""  # A router can resume the replies of another that has the same.
         self.period = 0  # This goes up whenever the state or the id changes.
         self.last_served = time.monotonic()
         self.watchers: set[Callable[[], None]] = set()  # Each is called after every probe.
         self._listed = listed
+        self._vocabulary = ""
         self._session = session
-        self._timeout = timeout
+        self.timeout = timeout
         self._last_answer = time.monotonic()
         self._doubts = 0
         self._settled_doubts = 0
@@ -80,7 +85,7 @@ class Replica:
     @property
     def is_silent(self) -> bool:
         """Whether it has not answered for so long that it must be frozen or cut off."""
-        return self.state is ReplicaState.DOWN and time.monotonic() >= self._last_answer + self._timeout
+        return self.state is ReplicaState.DOWN and time.monotonic() >= self._last_answer + self.timeout
 
     @property
     def should_be_left(self) -> bool:
@@ -94,11 +99,15 @@ class Replica:
         self._doubts += 1
         self._probe_is_wanted.set()
 
-    def request(
+    def is_like(self, other: "Replica") -> bool:
+        """Say whether it can resume the replies of another replica of its model."""
+        return self._vocabulary == other._vocabulary
+
+    async def request(
         self, method: str, target: str, headers: Iterable[tuple[str, str]] = (), body: bytes | None = None
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """Send a request. `target` is a path with any query, which goes out just as it is."""
-        return self._session.request(
+    ) -> aiohttp.ClientResponse:
+        """Send a request, and return the response with its body unread. `target` goes out just as it is."""
+        return await self._session.request(
             method,
             URL(self.url + target, encoded=True),
             headers=[("host", str(self._listed.address)), *headers],
@@ -122,7 +131,7 @@ class Replica:
         self._probe_is_wanted.clear()
         doubts = self._doubts
         outcome = await self._ask()
-        if isinstance(outcome, _Report):
+        if isinstance(outcome, _ProbeAnswer):
             self._take_report(outcome)
         else:
             self._take_problem(outcome)
@@ -130,28 +139,31 @@ class Replica:
         for watcher in list(self.watchers):
             watcher()
 
-    async def _ask(self) -> _Report | str:
+    async def _ask(self) -> _ProbeAnswer | str:
         """Return the router's report, or the reason why there is none."""
         try:
-            async with asyncio.timeout(self._timeout), self.request("GET", REPLICA_PATH) as response:
-                if response.status != HTTPStatus.OK or (response.content_length or 0) > _MOST_REPORT_BYTES:
+            async with asyncio.timeout(self.timeout), await self.request("GET", REPLICA_PATH) as response:
+                if response.status != HTTPStatus.OK:
                     return f"{REPLICA_PATH} answers {response.status}, so it is no router, or one of an older release"
-                return _Report.model_validate_json(await response.read())
+                body = b""
+                while len(body) < _MOST_REPORT_BYTES and (data := await response.content.readany()):
+                    body += data
+                return _ProbeAnswer.model_validate_json(body)
         except TimeoutError:
-            return f"it has not answered in {self._timeout:g} s"
+            return f"it has not answered in {self.timeout:g} s"
         except ValidationError:
             return f"its {REPLICA_PATH} is not that of a router"
         except aiohttp.ClientError as error:
             return str(error) or type(error).__name__
 
-    def _take_report(self, report: _Report) -> None:
+    def _take_report(self, report: _ProbeAnswer) -> None:
         if (report.id, report.state) != (self.id, self.state):
             self.period += 1
             _log.info("The router at %s is %s, with the model %r", self.url, report.state, ", ".join(report.models))
         if report.id != self.id:
             self.usage.prefixes.clear()
         self.id, self.state, self.models, self.problem = report.id, report.state, report.models, ""
-        self.vocabulary = report.vocabulary
+        self._vocabulary = report.vocabulary
         self.usage.other_requests = max(0, report.requests - self.usage.own_requests)
         self._last_answer = time.monotonic()
         if report.state is ReplicaState.SERVING:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from stagewise_proto.v1.journal_pb2 import Journal
 from stagewise_router.api.api_errors import ApiError
 from stagewise_router.api.relay.relay_frames import JOURNAL_HEADER, MAX_JOURNAL_BYTES
+from stagewise_router.api.reply_identity import SECRET_BYTES
 from stagewise_router.engine.streams import Batch
 from stagewise_router.engine.wire import Token
 from stagewise_router.requests.request import FinishReason, Request
@@ -18,6 +19,7 @@ _FINISH_REASONS: Final[tuple[FinishReason | None, ...]] = None, "stop", "length"
 _MOST_QUIET_BATCHES = 100_000  # A stream has at most one a second.
 _MOST_BATCH_TOKENS = 1024  # Well over what a `TokenStream` gives at once.
 _MOST_ALTERNATIVES = 1024
+_MOST_MILLISECONDS = 1 << 31  # That is 24 days, and leaves as long again before the field overflows.
 
 
 def damaged_journal() -> ApiError:
@@ -44,7 +46,8 @@ def parse_journal(data: bytes) -> Journal:
     tokens = len(journal.token_ids)
     per_token = journal.choices, journal.logprobs, journal.finish_reasons, journal.alternative_counts
     is_sound = (
-        bool(journal.secret)
+        len(journal.secret) == SECRET_BYTES
+        and all(last <= _MOST_MILLISECONDS for last in journal.batch_milliseconds[-1:])
         and all(len(column) == tokens for column in per_token)
         and len(journal.batch_sizes) == len(journal.batch_milliseconds) <= tokens + _MOST_QUIET_BATCHES
         and _total(journal.batch_sizes, _MOST_BATCH_TOKENS) == tokens
@@ -54,7 +57,9 @@ def parse_journal(data: bytes) -> Journal:
     )
     if not is_sound:
         raise damaged_journal()
-    return journal
+    # A reply keeps its journal. A parsed message holds on to all that was in its bytes, so this makes a clean copy.
+    journal.DiscardUnknownFields()
+    return Journal.FromString(journal.SerializeToString())
 
 
 def _total(counts: Sequence[int], most: int) -> int:

@@ -11,7 +11,7 @@ from typing import Final
 JOURNAL_HEADER: Final = "x-stagewise-journal-bytes"
 FRAMES_TYPE: Final = "application/vnd.stagewise.relay"
 REPLICA_PATH: Final = "/replica"  # Where a router says what it serves, and whether it can.
-MAX_JOURNAL_BYTES = 32 << 20  # A token takes about 30 bytes, and each of its alternatives 7 more.
+MAX_JOURNAL_BYTES = 32 << 20  # A token takes about 40 bytes, and each of its alternatives 8 more.
 
 _HEADER = struct.Struct("!BI")  # A frame's kind, and the length of its payload.
 

@@ -1,6 +1,7 @@
 """Stands between a reply and its connection to a gateway, and journals the tokens that the reply is given."""
 
 import asyncio
+import math
 import time
 
 from starlette.types import Message, Send
@@ -17,7 +18,8 @@ from stagewise_router.engine.streams import Batch, TokenStream
 _HEADERS = (b"content-type", FRAMES_TYPE.encode()), (b"x-accel-buffering", b"no")
 _MOST_BUFFERED_BYTES = 1 << 18
 # A reply that is sent whole has only its journal to send meanwhile. So it can save up this much work between writes.
-_WHOLE_REPLY_WRITE_SECONDS = 0.5
+_WRITE_SECONDS = 0.5
+_EMPTY_NOTE = frame(FrameKind.NOTE)
 
 
 class RelayedReply:
@@ -45,7 +47,7 @@ class RelayedReply:
         self._milliseconds = 0  # The time of the latest batch.
         self._clock_start = time.monotonic() - (journal.batch_milliseconds[-1] / 1000 if journal.batch_sizes else 0)
         self._buffer = bytearray()
-        self._last_write = time.monotonic()
+        self._last_write = time.monotonic() if self._is_replaying else -math.inf  # The first note must not wait.
 
     async def open(self) -> None:
         """Start the response to the gateway."""
@@ -61,10 +63,13 @@ class RelayedReply:
             await asyncio.sleep(0)  # A long replay must not keep the event loop to itself.
             if replayed := next(self._replay, None):
                 batch, self._milliseconds = replayed
+                if time.monotonic() > self._last_write + _WRITE_SECONDS:  # Silence would make the gateway leave.
+                    self._buffer += _EMPTY_NOTE
+                    await self._write()
                 return batch
             self._is_replaying = False
         self._buffer += self._next_note
-        if self._is_streamed or time.monotonic() > self._last_write + _WHOLE_REPLY_WRITE_SECONDS:
+        if self._is_streamed or time.monotonic() > self._last_write + _WRITE_SECONDS:
             await self._write()
         self._next_note = b""
         batch = await self._stream.take()
@@ -72,6 +77,8 @@ class RelayedReply:
         if self._journals_tokens:
             kind = FrameKind.TOKENS if batch else FrameKind.NOTE
             self._next_note = frame(kind, write_batch(batch, self._milliseconds, self._choice_of))
+        else:
+            self._next_note = _EMPTY_NOTE
         return batch
 
     async def send(self, message: Message) -> None:

@@ -46,12 +46,15 @@ def resume(generation: Generation, journal: Journal) -> None:
     for index, token in read_tokens(journal):
         if index >= len(requests) or finish_reasons[index]:
             raise damaged_journal()
+        if len(token.alternatives) > requests[index].sampling.top_logprobs:
+            raise damaged_journal()
         outputs[index].append(token.id)
         finish_reasons[index] = token.finish_reason
 
     for request, seed, output, finish_reason in zip(requests, journal.seeds, outputs, finish_reasons, strict=True):
         request.resume(seed, output, finish_reason)
-        if not finish_reason and len(request.tokens) >= min(request.token_limit, max_model_len):
+        room = min(request.token_limit, max_model_len) - len(request.tokens)
+        if room < (0 if finish_reason else 1):
             raise _mismatch("allows it fewer tokens")
     generation.score_prompts_again()
 
@@ -60,7 +63,8 @@ def vocabulary_digest(engine: Engine, text: ModelText) -> bytes:
     """Return a digest of some tokens from all over the vocabulary. It does not depend on any library's version."""
     size = engine.pipeline.plan.model.vocab_size
     samples = (text.token_bytes(size * part // _VOCABULARY_SAMPLES) for part in range(_VOCABULARY_SAMPLES))
-    return hashlib.sha256(b"\0".join(samples)).digest()[:_DIGEST_BYTES]
+    special = b"%a %d" % (sorted(text.eos_ids), len(text.tokenizer.added))
+    return hashlib.sha256(b"\0".join([*samples, special])).digest()[:_DIGEST_BYTES]
 
 
 def _mismatch(difference: str) -> ApiError:

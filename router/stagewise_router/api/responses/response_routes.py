@@ -39,7 +39,7 @@ def add_response_routes(routes: APIRouter, shared_intake: Intake) -> None:
             size = len(data) + history.stored_bytes
             return await intake.with_images(size, lambda: _parse_for_reply(intake, body, history, identity))
 
-        return await intake.admit(request, prepare)
+        return await intake.admit(request, prepare, has_store=True)
 
     @routes.post("/v1/responses/input_tokens", openapi_extra=openapi_body(ResponsesBody))
     async def count_input_tokens(request: Request) -> Response:
