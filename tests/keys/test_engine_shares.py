@@ -55,16 +55,18 @@ def test_full_memory_for_images_gives_each_other_key_an_equal_share(driver, monk
     assert accepted(driver, "aba", lambda: [mock.Mock(file=bytes(100))]) == [6, 3, 0]
 
 
-def test_output_is_charged_as_it_comes_and_not_for_tokens_that_a_request_brings_along(driver):
+def test_output_is_charged_as_it_comes_and_that_of_a_resumed_request_as_prompt(driver):
     request, sender = Request([1, 2, 3], SamplingParams(20)), caller("a")
-    request.tokens.extend([4] * 5)
+    sibling = request.sibling(seed=1)
+    request.resume(0, [4] * 5, finish_reason=None)
+    sibling.resume(1, [4] * 2, finish_reason=None)
 
     async def one_token():
-        with driver.generate([request], "id", sender) as stream:
-            assert sender.account.tokens == {"prompt": 3, "output": 0}
+        with driver.generate([request, sibling], "id", sender) as stream:
+            assert sender.account.tokens == {"prompt": 3 + 5 + 2, "output": 0}
             driver.on_event(pb.Event(result=pb.Result(epoch=1, token_ids=bytes(4), logprobs=bytes(4))))
             await stream.take()
-            assert sender.account.tokens == {"prompt": 3, "output": 1}
+            assert sender.account.tokens == {"prompt": 3 + 5 + 2, "output": 1}
 
     asyncio.run(one_token())
     assert sender.account.open_requests == 0
