@@ -188,6 +188,14 @@ def test_the_tracer_leaves_the_global_provider_alone(receiver):
         assert trace.get_tracer_provider() is before
 
 
+@pytest.mark.parametrize("url", ["grpc_url", "http_url"])
+def test_a_malformed_header_for_the_collector_is_reported_without_its_secret(receiver, url, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer hush")
+    otlp_export.OtlpTracer(parse_trace_endpoint(getattr(receiver, url)), "m").close()
+    assert "hush" not in caplog.text
+    assert "OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
+
+
 def test_the_steps_that_are_kept_are_the_first_and_the_slowest():
     times, now = RequestTrace(0, 0), 1
     slow = {20, 21, 150, 400, 401, 777, 998, 999}

@@ -4,6 +4,7 @@ The event loop only starts a request's span. One thread makes the rest when the 
 thread sends them. Both have bounded queues that drop what does not fit, so no request ever waits for the collector.
 """
 
+import logging
 import queue
 import threading
 import time
@@ -26,6 +27,7 @@ _MOST_QUEUED_REQUESTS = 1024
 _MOST_QUEUED_SPANS = 16384  # The SDK's default would not hold the spans of a few dozen requests that end together.
 _FLUSH_SECONDS = 0.8  # What a collector that does not answer can add to a shutdown.
 _NANOSECONDS = 1_000_000_000
+_HEADER_PARSER_LOG = "opentelemetry.util.re"
 
 
 @dataclass
@@ -47,6 +49,7 @@ class OtlpTracer:
     """Makes and exports the spans of requests, with a provider of its own rather than OpenTelemetry's global one."""
 
     def __init__(self, endpoint: TraceEndpoint, model_name: str) -> None:
+        logging.getLogger(_HEADER_PARSER_LOG).addFilter(_hide_header)
         exporter = GrpcExporter(endpoint.url) if endpoint.is_grpc else HttpExporter(endpoint.url)
         defaults = Resource.create({"service.name": "stagewise", "service.version": VERSION})
         resource = defaults.merge(OTELResourceDetector().detect())  # OTEL_SERVICE_NAME and the like take precedence.
@@ -100,6 +103,16 @@ class OtlpTracer:
         for child in timed.children:
             self._export(child, span, offset)
         span.end(_unix_nanoseconds(timed.end, offset))
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    """Reword the SDK's warning about a malformed header. It quotes the header, which usually holds a secret."""
+    record.msg = (
+        "A header in OTEL_EXPORTER_OTLP_HEADERS or OTEL_EXPORTER_OTLP_TRACES_HEADERS is malformed, and is not sent. "
+        "Write them like name=value,name=value."
+    )
+    record.args = ()
+    return True
 
 
 def _unix_nanoseconds(moment: float, clock_offset: float) -> int:
