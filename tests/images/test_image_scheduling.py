@@ -1,5 +1,6 @@
 """The scheduler with images, against a model of the stages that notices any wrong or missing embedding."""
 
+import itertools
 import random
 from array import array
 from collections import deque
@@ -165,6 +166,51 @@ def test_newer_requests_that_keep_reading_an_image_do_not_starve_an_older_one():
     assert older.finish_reason == "length"
 
 
+@pytest.mark.parametrize("images_each", [1, 4])
+def test_keys_do_not_push_out_the_images_that_others_are_about_to_use(images_each):
+    world = World(capacity=240, pages=400)
+    names = [f"{key}{number}" for key in "abc" for number in range(images_each)]
+    for name in names:
+        world.scheduler.add(request_of((name, 200 if images_each == 1 else 100), max_tokens=1), key_name=name[0])
+    for _ in range(1000):  # The tower takes as long as a step.
+        world.feed()
+        if world.scheduler.images.job:
+            world.finish_image()
+            world.feed()
+        if world.sent:
+            world.finish_step()
+    assert not world.scheduler.running
+    assert sorted(world.encoded) == names
+
+
+@pytest.mark.parametrize("flood_has_urgent_text", [False, True])
+def test_a_flood_of_images_does_not_starve_a_large_one_of_a_busy_key(flood_has_urgent_text):
+    world = World(capacity=100, pages=4000, sequences=24)
+    scheduler, numbers = world.scheduler, itertools.count(10)
+
+    def keep_busy(steps):
+        for _ in range(steps):
+            while scheduler.queue.waiting_of("flood") < 2:
+                scheduler.add(request_of((f"small {next(numbers)}", 30), max_tokens=1), "flood")
+            for key, priority in [("busy", 0), ("flood", -1)][: 1 + flood_has_urgent_text]:
+                if all(request.kv.holdings or request.finish_reason for request in texts[key]):
+                    texts[key] = [Request([next(numbers)] * 100, SamplingParams(1, priority=priority))]
+                    scheduler.add(texts[key][0], key)
+            world.feed()
+            if scheduler.images.job:
+                world.finish_image()
+                world.feed()
+            world.finish_step()
+
+    texts = {"busy": [], "flood": []}
+    keep_busy(20)
+    large = request_of(("large", 95), max_tokens=1)
+    scheduler.add(large, "busy")
+    keep_busy(80)
+    assert large.finish_reason == "length"
+    assert world.encoded.count("large") == 1
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_request_ends_whatever_the_order_of_events(seed):
     generator = random.Random(seed)
@@ -177,7 +223,7 @@ def test_every_request_ends_whatever_the_order_of_events(seed):
         if event < 0.06:
             parts = [generator.choice([*images, [PAD] * 7, [3] * 16]) for _ in range(generator.randint(1, 3))]
             wanted.append(request_of(*parts, salt=generator.choice("xxy"), max_tokens=generator.randint(1, 40)))
-            scheduler.add(wanted[-1])
+            scheduler.add(wanted[-1], key_name=generator.choice("abc") if seed % 2 else "")
         elif event < 0.07 and wanted:
             scheduler.cancel(wanted.pop(generator.randrange(len(wanted))))
         elif event < 0.075:

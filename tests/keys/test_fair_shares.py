@@ -107,6 +107,19 @@ def test_keys_take_turns_at_a_single_slot():
     assert not clients.scheduler.preemptions
 
 
+def test_a_key_keeps_its_turn_when_its_clients_give_up_waiting():
+    clients = Clients(sequences=1)
+    for _ in range(40):
+        for key in "a", "b", "impatient":
+            clients.keep_waiting(key, 3)
+        abandoned = clients.send("impatient")
+        clients.step(10)
+        clients.scheduler.cancel(abandoned)
+        clients.step(2)
+    assert len(clients.tokens) == 3
+    assert min(clients.tokens.values()) > 0.6 * max(clients.tokens.values()), clients.tokens
+
+
 def test_priority_still_orders_the_requests_of_one_key():
     clients = Clients(sequences=2)
     clients.keep_waiting("other", 10, output=30)

@@ -1,7 +1,7 @@
 """Puts requests in order, so that API keys get equal shares however many requests each of them sends.
 
 Within one key, requests go by priority and then by arrival. Between keys, neither counts: the key with the fewest
-running requests goes first. Among keys with equally many, it is the one that has gone longest without ending a request.
+running requests goes first. Keys with equally many stand in a line, and go to its end when a running request ends.
 """
 
 import bisect
@@ -52,14 +52,21 @@ class FairQueue:
         self.requeue(request)
 
     def remove(self, request: Request) -> None:
-        """Forget a request that has ended and is not running, and send its key to the end of the line."""
+        """Forget a request that has ended and is not running."""
         self.dequeue(request)
-        name = request.scheduling.key_name
-        key = self._keys.pop(name)
+        key = self._key_of(request)
         key.live -= 1
-        if key.live:
-            self._keys[name] = key
-            self._order_running()
+        if not key.live:
+            del self._keys[request.scheduling.key_name]
+
+    def end_turn(self, request: Request) -> None:
+        """Send a key to the end of the line, since this request of its has run and ended.
+
+        One that ends while it waits must not cost a turn, or a key whose clients time out would never get one.
+        """
+        name = request.scheduling.key_name
+        self._keys[name] = self._keys.pop(name)
+        self._order_running()
 
     def requeue(self, request: Request) -> None:
         """Put a request back at its place in its key's queue."""
@@ -114,7 +121,7 @@ class FairQueue:
         return tokens_left >= self._key_of(request).running_tokens() + len(request.tokens)
 
     def in_prompt_order(self, requests: list[Request]) -> list[Request]:
-        """Sort running requests so that keys take turns at having their prompts computed and their images encoded."""
+        """Sort running requests so that keys take turns at having their prompts computed."""
         if len(self._keys) == 1:
             return requests
         return sorted(requests, key=lambda request: self._key_of(request).prompt_turn)

@@ -77,6 +77,7 @@ class Scheduler:
             self._note_stale_windows(request)
         if request.kv.holdings:
             self._stop_running(request)
+            self.queue.end_turn(request)
         self.queue.remove(request)
 
     def schedule(self) -> Step | None:
@@ -95,7 +96,7 @@ class Scheduler:
         """Return an image for the first stage to encode, if it is free and one is needed. Tell `images` the outcome."""
         if self.epoch == _NO_EPOCH or not self._limits.image_tokens:
             return None
-        return self.images.start_job(self.queue.in_prompt_order(self.running), self.in_flight)
+        return self.images.start_job(self.running, self.in_flight)
 
     def expects(self, epoch: int, number: int) -> bool:
         """Say whether this step is the oldest in flight, and not one of an earlier epoch that has come back late."""
