@@ -153,6 +153,26 @@ def test_a_huge_prompt_gets_its_turn_without_pushing_out_small_requests():
     assert clients.steps_until(lambda: huge.kv.holdings, while_it_waits) < 20
 
 
+def test_a_flood_that_waits_for_pages_leaves_the_free_ones_to_a_key_with_fewer_tokens():
+    clients = Clients(pages=1000, tokens=256)
+    clients.keep_waiting("flood", 5, prompt=600 * PAGE, output=500)
+    clients.step(20)
+    clients.keep_waiting("modest", 10, output=100)
+    clients.step(20)
+    assert clients.running() == {"flood": 1, "modest": 10}
+
+
+def test_a_slot_is_not_taken_again_and_again_for_a_request_that_lacks_pages():
+    clients = Clients(pages=1000, tokens=256, sequences=8)
+    clients.send("large", prompt=600 * PAGE, output=500)
+    clients.keep_waiting("small", 20, output=100)
+    clients.step(20)
+    clients.send("large", prompt=600 * PAGE, output=500)
+    clients.step(40)
+    assert clients.running() == {"large": 1, "small": 6}
+    assert clients.scheduler.preemptions == 1
+
+
 def test_a_request_that_needs_the_whole_cache_is_not_preempted_by_every_older_one_of_a_flood():
     clients = Clients(pages=20)
     clients.keep_waiting("flood", 50, output=70)

@@ -120,6 +120,15 @@ class FairQueue:
         tokens_left = self._key_of(last).running_tokens() - len(last.tokens)
         return tokens_left >= self._key_of(request).running_tokens() + len(request.tokens)
 
+    def keys_held_up_by(self, request: Request) -> set[str]:
+        """Name the keys that must wait while this request lacks pages: all with as many tokens running as its own.
+
+        So the huge prompts of one key leave the free pages to the small ones of another. The request still gets its
+        turn, since it holds up every key once its own has nothing running.
+        """
+        tokens = {name: key.running_tokens() for name, key in self._keys.items()}
+        return {name for name in tokens if tokens[name] >= tokens[request.scheduling.key_name]}
+
     def in_prompt_order(self, requests: list[Request]) -> list[Request]:
         """Sort running requests so that keys take turns at having their prompts computed."""
         if len(self._keys) == 1:

@@ -251,7 +251,7 @@ class Scheduler:
         return None
 
     def _admit(self) -> bool:
-        """Start waiting requests, strictly in the queue's order, so that nothing overtakes one that lacks room.
+        """Start waiting requests in the queue's order. Only a key with fewer tokens may overtake one that lacks pages.
 
         A key that has more than its share makes room by a preemption. Return True if the last running request is to
         be preempted for that, but is still in flight. It must then get no more steps.
@@ -259,9 +259,12 @@ class Scheduler:
         # A key's prompts beyond a full step for each stage would only hold pages while they wait.
         most_backlog = self._limits.stages * self._limits.tokens
         backlogs: dict[tuple[str, int], int] = {}  # By key and priority.
-        passed_over: set[str] = set()  # The keys whose backlog is full.
+        passed_over: set[str] = set()  # The keys whose backlog is full, or that wait for pages.
+        keeps_a_slot = False  # For a request that lacks pages. It would otherwise take one back at every step.
         pages_looked_up = 0
         while request := self.queue.next_to_admit(passed_over):
+            if keeps_a_slot and len(self.running) + 1 >= self._limits.sequences:
+                return False
             has_slot = len(self.running) < self._limits.sequences
             if not has_slot and not self.queue.may_take_slot(request):
                 return False
@@ -287,7 +290,9 @@ class Scheduler:
                     continue
 
             if has_slot and not self.queue.may_take_pages(request):
-                return False
+                passed_over |= self.queue.keys_held_up_by(request)
+                keeps_a_slot = True
+                continue
             if self.running[-1].scheduling.in_flight:
                 return True
             self._preempt(self.running[-1])
