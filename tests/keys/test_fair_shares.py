@@ -107,6 +107,19 @@ def test_keys_take_turns_at_a_single_slot():
     assert not clients.scheduler.preemptions
 
 
+def test_a_key_keeps_its_turn_when_its_clients_give_up_waiting():
+    clients = Clients(sequences=1)
+    for _ in range(40):
+        for key in "a", "b", "impatient":
+            clients.keep_waiting(key, 3)
+        abandoned = clients.send("impatient")
+        clients.step(10)
+        clients.scheduler.cancel(abandoned)
+        clients.step(2)
+    assert len(clients.tokens) == 3
+    assert min(clients.tokens.values()) > 0.6 * max(clients.tokens.values()), clients.tokens
+
+
 def test_priority_still_orders_the_requests_of_one_key():
     clients = Clients(sequences=2)
     clients.keep_waiting("other", 10, output=30)
@@ -138,6 +151,26 @@ def test_a_huge_prompt_gets_its_turn_without_pushing_out_small_requests():
         clients.keep_waiting("small", 30, output=12)
 
     assert clients.steps_until(lambda: huge.kv.holdings, while_it_waits) < 20
+
+
+def test_a_flood_that_waits_for_pages_leaves_the_free_ones_to_a_key_with_fewer_tokens():
+    clients = Clients(pages=1000, tokens=256)
+    clients.keep_waiting("flood", 5, prompt=600 * PAGE, output=500)
+    clients.step(20)
+    clients.keep_waiting("modest", 10, output=100)
+    clients.step(20)
+    assert clients.running() == {"flood": 1, "modest": 10}
+
+
+def test_a_slot_is_not_taken_again_and_again_for_a_request_that_lacks_pages():
+    clients = Clients(pages=1000, tokens=256, sequences=8)
+    clients.send("large", prompt=600 * PAGE, output=500)
+    clients.keep_waiting("small", 20, output=100)
+    clients.step(20)
+    clients.send("large", prompt=600 * PAGE, output=500)
+    clients.step(40)
+    assert clients.running() == {"large": 1, "small": 6}
+    assert clients.scheduler.preemptions == 1
 
 
 def test_a_request_that_needs_the_whole_cache_is_not_preempted_by_every_older_one_of_a_flood():
