@@ -63,8 +63,9 @@ models: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps mlx-vlm==0.7.10  # The reference for Kimi K3's images needs none of its extras.
 	$(TEST_ENV) $(BIN)/pytest -rP --timeout 1800 tests/parity/check_*.py $(ARGS)
 
+# Builds the images with Docker or Podman, and runs clusters from them. docs/deploy.md lists its variables.
 images: $(INSTALLED)
-	$(BIN)/pytest tests/deploy/check_images.py $(ARGS)
+	$(TEST_ENV) $(BIN)/pytest --durations 0 tests/deploy/check_images.py $(ARGS)
 
 # Installs nothing, so that it runs offline in any environment that has the dependencies.
 gpu-check:

@@ -1,10 +1,14 @@
 # Build from the repository's root: docker build --file deploy/Dockerfile --target cuda|cpu|router .
 
-FROM python:3.11-slim-bookworm AS base
+# Another base needs apt-get, and Python 3.11 or newer as `python`, with pip, venv and its C headers.
+ARG BASE_IMAGE=
+
+FROM ${BASE_IMAGE:-python:3.11-slim-bookworm} AS base
 RUN useradd --uid 10001 --create-home stagewise
 # A new volume takes its owner from the folder on which it is mounted, so that folder must belong to our user.
 RUN install --directory --owner 10001 /cache
 ENV PATH=/opt/venv/bin:$PATH HF_HOME=/cache/huggingface PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1
+RUN python -m venv /opt/venv
 ENTRYPOINT ["stagewise"]
 
 FROM base AS compiler
@@ -13,32 +17,22 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 FROM compiler AS wheel
 WORKDIR /src
 COPY . .
-RUN python -m pip wheel --no-deps --wheel-dir /wheels .
+RUN pip wheel --no-deps --wheel-dir /wheels .
 
-# Dependencies are installed apart from the code, so that a new version downloads no torch.
-FROM base AS environment
+# Each image installs torch, then the other dependencies, then our code. A step is repeated only if its own list has
+# changed, so an upgrade downloads no torch unless torch's version is new.
+FROM base AS lists
 WORKDIR /lists
 COPY pyproject.toml constraints.txt deploy/requirements.py ./
-RUN python -m venv /opt/venv
+RUN grep -E '^(torch|triton)==' constraints.txt > torch.txt \
+    && python requirements.py torch fla-core > router.txt \
+    && python requirements.py fla-core > cpu.txt \
+    && python requirements.py > cuda.txt
 
-FROM environment AS router-environment
-RUN python requirements.py torch fla-core > requirements.txt && pip install -c constraints.txt -r requirements.txt
-
-FROM environment AS cpu-environment
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
-RUN python requirements.py fla-core > requirements.txt && pip install -c constraints.txt -r requirements.txt
-
-# torch's wheels bring CUDA's libraries, and the container toolkit brings the driver's.
-FROM environment AS cuda-environment
-# The default build is for CUDA 13, which needs driver 580. With TORCH_BUILD=cu126, driver 525 will do.
-ARG TORCH_BUILD=
-ARG TORCH_INDEX=${TORCH_BUILD:+https://download.pytorch.org/whl/$TORCH_BUILD}
-RUN pip install -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
-RUN python requirements.py > requirements.txt && pip install -c constraints.txt -r requirements.txt
-
+# The gateway runs from this image too.
 FROM base AS router
-COPY --from=router-environment /opt/venv /opt/venv
+COPY --from=lists /lists/constraints.txt /lists/router.txt /lists/
+RUN pip install -c /lists/constraints.txt -r /lists/router.txt
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-deps /wheels/*.whl
 USER 10001
@@ -46,7 +40,11 @@ HEALTHCHECK --interval=30s --timeout=20s --start-period=30m CMD ["stagewise", "h
 CMD ["router"]
 
 FROM base AS cpu
-COPY --from=cpu-environment /opt/venv /opt/venv
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+COPY --from=lists /lists/torch.txt /lists/
+RUN pip install -c /lists/torch.txt --no-deps --index-url "$TORCH_INDEX" torch
+COPY --from=lists /lists/constraints.txt /lists/cpu.txt /lists/
+RUN pip install -c /lists/constraints.txt -r /lists/cpu.txt
 COPY --from=wheel /wheels /wheels
 # pip succeeds even if the C kernels were not built, so the import makes sure that they were.
 RUN pip install --no-deps /wheels/*.whl && python -c "import stagewise_kernels.cpu._native"
@@ -57,7 +55,15 @@ CMD ["node"]
 
 # Triton compiles its launchers at run time, so this image keeps the compiler.
 FROM compiler AS cuda
-COPY --from=cuda-environment /opt/venv /opt/venv
+# The default build is for CUDA 13, which needs driver 580. With TORCH_BUILD=cu126, driver 525 will do.
+ARG TORCH_BUILD=
+ARG TORCH_INDEX=${TORCH_BUILD:+https://download.pytorch.org/whl/$TORCH_BUILD}
+COPY --from=lists /lists/torch.txt /lists/
+# The second command adds CUDA's libraries, which torch depends on. The container toolkit brings the driver's.
+RUN pip install -c /lists/torch.txt --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
+    && pip install -c /lists/torch.txt torch
+COPY --from=lists /lists/constraints.txt /lists/cuda.txt /lists/
+RUN pip install -c /lists/constraints.txt -r /lists/cuda.txt
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-deps /wheels/*.whl
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,6 +1,12 @@
 # One node of a cluster. COMPOSE_PROFILES in .env chooses its services: see .env.example.
 name: stagewise
 
+x-build: &build
+  context: ..
+  dockerfile: deploy/Dockerfile
+  args:
+    BASE_IMAGE: ${BASE_IMAGE:-}
+
 x-stagewise: &stagewise
   env_file: .env
   # Use the host's own addresses, ports and firewall. That avoids NAT between stages, and publishing a port for each GPU.
@@ -21,6 +27,8 @@ x-stages: &stages
   environment:
     STAGEWISE_TOKEN: ${STAGEWISE_TOKEN:?set it in .env to one secret, the same on every node}
     STAGEWISE_METRICS_PORT: ${STAGEWISE_METRICS_PORT-50151}
+  # A stage that is told to stop serves on until the router has moved its layers to other hosts.
+  stop_grace_period: 2m
 
 services:
   stages:
@@ -29,10 +37,10 @@ services:
     # NCCL needs 64 MiB for each rank, and Docker's default is 64 MiB in all. Only what is used takes memory.
     shm_size: 2gb
     build:
-      context: ..
-      dockerfile: deploy/Dockerfile
+      <<: *build
       target: cuda
       args:
+        BASE_IMAGE: ${BASE_IMAGE:-}
         TORCH_BUILD: ${TORCH_BUILD:-}
     deploy:
       resources:
@@ -42,12 +50,12 @@ services:
   cpu-stages:
     <<: *stages
     profiles: [cpu]
-    build: { context: .., dockerfile: deploy/Dockerfile, target: cpu }
+    build: { <<: *build, target: cpu }
 
   router:
     <<: *stagewise
     profiles: [head]
-    build: { context: .., dockerfile: deploy/Dockerfile, target: router }
+    build: { <<: *build, target: router }
     environment:
       # The API listens only on loopback, unless there is a key or STAGEWISE_HOST is set.
       STAGEWISE_HOST: ${STAGEWISE_HOST:-${STAGEWISE_API_KEY:+0.0.0.0}}

@@ -28,6 +28,8 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
+      # A stage that is told to stop serves on until the router has moved its layers to other pods.
+      terminationGracePeriodSeconds: 120
       tolerations: [{ key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }]
       containers:
         - name: stage

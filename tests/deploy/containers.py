@@ -1,9 +1,11 @@
-"""Runs what deploy/ describes without Docker: a container is a process with its own volumes and /etc/hosts."""
+"""Runs the services and pods of deploy/ as plain processes, each with its own volumes and /etc/hosts.
+
+This is quick enough for every test run. check_images.py runs real containers.
+"""
 
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -18,61 +20,40 @@ from support.programs import ROOT, program
 DEPLOY = ROOT / "deploy"
 
 
-def dockerfile():
-    """Return each build stage of the Dockerfile by name, as its parent and its instructions."""
-    stages = {}
-    for line in (DEPLOY / "Dockerfile").read_text().splitlines():
-        word, _, rest = line.partition(" ")
-        if word == "FROM":
-            parent, name = rest.split(" AS ")
-            instructions = []
-            stages[name] = parent, instructions
-        elif word.isupper():
-            instructions.append((word, rest))
-    return stages
-
-
-def build_argument(instruction, earlier, given):
-    """Return the name and value of an ARG. Docker expands its default as a shell would."""
-    name, default = instruction.split("=")
-    expanded = subprocess.check_output(["/bin/sh", "-c", f'printf %s "{default}"'], env=earlier, text=True)
-    return {name: given.get(name, expanded)}
-
-
-@dataclass
+@dataclass(frozen=True)
 class Image:
-    """What the Dockerfile sets for one target, including what that inherits."""
+    """What one of our images gives to its containers. check_images.py compares each with the built image."""
 
+    default_arguments: tuple = ()
     environment: dict = field(default_factory=dict)
-    settings: dict = field(default_factory=dict)  # The last value given to each instruction, such as USER.
+    health_check: tuple = ()
 
-    @classmethod
-    def of(cls, target):
-        if target not in dockerfile():
-            return cls()
-        parent, instructions = dockerfile()[target]
-        image = cls.of(parent)
-        for word, rest in instructions:
-            image.settings[word] = rest
-            if word == "ENV":
-                image.environment |= dict(pair.split("=", 1) for pair in shlex.split(rest))
-        return image
-
-    def command(self, given=None):
-        return json.loads(self.settings["ENTRYPOINT"]) + (given or json.loads(self.settings["CMD"]))
-
-    @property
-    def health_check(self):
-        return json.loads(self.settings["HEALTHCHECK"].partition(" CMD ")[2])
+    def command(self, arguments=None):
+        return ["stagewise", *(arguments or self.default_arguments)]
 
 
-def compose(folder, *flags):
-    """Return the services that `docker compose config` finds in the folder, ignoring this shell's variables."""
+_EVERYWHERE = {"HF_HOME": "/cache/huggingface", "PYTHONUNBUFFERED": "1"}
+_ON_STAGES = _EVERYWHERE | {"STAGEWISE_LISTEN": "0.0.0.0:50051", "STAGEWISE_ADDRESS_FILE": "/home/stagewise/addresses"}
+_ON_GPUS = _ON_STAGES | {"STAGEWISE_DEVICE": "cuda", "TRITON_CACHE_DIR": "/cache/triton", "XDG_CACHE_HOME": "/cache"}
+IMAGES = {
+    "router": Image(("router",), _EVERYWHERE, ("stagewise", "health", "router")),
+    "cpu": Image(("node",), _ON_STAGES | {"STAGEWISE_DEVICE": "cpu"}, ("stagewise", "health", "stages")),
+    "cuda": Image(("node",), _ON_GPUS, ("stagewise", "health", "stages")),
+}
+
+
+def compose_project(folder, *flags):
+    """Return what `docker compose config` finds in the folder, ignoring this shell's variables."""
     command = [program("docker-compose"), *flags, "config", "--format", "json"]
     done = subprocess.run(command, cwd=folder, env={"HOME": str(folder)}, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
-    return json.loads(done.stdout)["services"]
+    return json.loads(done.stdout)
+
+
+def compose(folder, *flags):
+    """Return the services of the folder's Compose project."""
+    return compose_project(folder, *flags)["services"]
 
 
 def stage_pod():
@@ -85,10 +66,21 @@ def stage_pod():
 def node_folder(folder, **values):
     """Copy deploy/ to the folder, and write a .env there from the example and these values."""
     shutil.copytree(DEPLOY, folder, ignore=shutil.ignore_patterns(".env", "models", "tls"))
-    lines = (DEPLOY / ".env.example").read_text().splitlines()
+    write_env(folder, **values)
+    return folder
+
+
+def gateway_folder(folder, **values):
+    """Copy deploy/ to the folder, write a gateway's .env from its example and these values, and return its folder."""
+    write_env(node_folder(folder) / "gateway", **values)
+    return folder / "gateway"
+
+
+def write_env(folder, **values):
+    """Write the folder's .env from its .env.example, with these values in place of the example's."""
+    lines = (folder / ".env.example").read_text().splitlines()
     kept = [line for line in lines if line.partition("=")[0] not in values]
     (folder / ".env").write_text("\n".join([*kept, *(f"{name}={value}" for name, value in values.items())]))
-    return folder
 
 
 def certify(folder, *names):
@@ -120,15 +112,13 @@ def with_hosts(hosts, *command):
 class Container:
     """Runs commands as a container of an image would. Paths under a volume's target are rewritten to its source."""
 
-    def __init__(self, folder, image, environment, mounts=None, hosts=None, programs=None):
+    def __init__(self, folder, image, environment, mounts=None, hosts=None):
         self.image = image
-        self._programs = programs or Path(sys.executable).parent
         self._mounts = {"/home/stagewise": folder, "/cache": folder} | (mounts or {})
         self._hosts = hosts or folder / "hosts"
         folder.mkdir(parents=True, exist_ok=True)
         self._hosts.touch()
-        given = {name: value for name, value in (image.environment | environment).items() if name != "PATH"}
-        self._environment = {name: self._outside(value) for name, value in given.items()}
+        self._environment = {name: self._outside(value) for name, value in (image.environment | environment).items()}
 
     def _outside(self, text):
         targets = "|".join(map(re.escape, self._mounts))
@@ -136,7 +126,7 @@ class Container:
 
     def run(self, command):
         name, *arguments = map(self._outside, command)
-        path = self._programs / name if name == "stagewise" else program(name)
+        path = Path(sys.executable).with_name(name) if name == "stagewise" else program(name)
         return Process(*arguments, command=with_hosts(self._hosts, path), env=self._environment)
 
     def passes(self, command):
@@ -151,15 +141,25 @@ class Container:
 def start(network, host, folder, service, hosts=""):
     """Start one of the services that `compose` returns, on a host of the network."""
     built = "build" in service
-    mounts = {each["target"]: each["source"] for each in service["volumes"] if each["type"] == "bind"}
-    mounts |= {each["target"]: folder for each in service["volumes"] if each["type"] == "volume"}
-    image = Image.of(service["build"]["target"]) if built else Image()
+    volumes = service.get("volumes", ())
+    mounts = {each["target"]: each["source"] if each["type"] == "bind" else folder for each in volumes}
+    image = IMAGES[service["build"]["target"]] if built else Image()
     container = Container(folder, image, service.get("environment", {}), mounts)
     extra = (" ".join(reversed(each.split("="))) for each in service.get("extra_hosts", ()))
     (folder / "hosts").write_text(os.linesep.join([hosts, *extra, ""]))
     command = image.command(service.get("command")) if built else ["prometheus", *service["command"]]
     with network.on(host):
         container.main = network.enter_context(container.run(command))
+    return container
+
+
+def start_pod(network, host, folder, spec, variables, hosts):
+    """Start a container of a Kubernetes manifest on a host of the network, with further variables."""
+    own = {each["name"]: each["value"] for each in spec["env"] if "value" in each}
+    image = IMAGES[re.search(r"stagewise-(\w+)", spec["image"])[1]]
+    container = Container(folder, image, own | variables, hosts=hosts)
+    with network.on(host):
+        container.main = network.enter_context(container.run(image.command(spec.get("args"))))
     return container
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -17,16 +18,16 @@ import typer
 import yaml
 from containers import (
     DEPLOY,
-    Image,
-    build_argument,
+    IMAGES,
     certify,
     completion,
     compose,
-    dockerfile,
+    compose_project,
     node_folder,
     stage_pod,
     start,
     tls_settings,
+    write_env,
 )
 
 from stagewise import _assignment, _node, _variables, cli
@@ -36,6 +37,7 @@ from support.network import Network
 from support.processes import wait_for
 from support.programs import program
 from support.reference import random_prompt
+from support.releases import RELEASED_COMMITS, check_out
 
 MONITORING = DEPLOY / "monitoring"
 ADDRESSES = ["10.99.0.1:50051", "10.99.0.2:50051", "10.99.0.2:50052"]
@@ -49,30 +51,39 @@ def test_profiles_choose_the_services(tmp_path, profiles, expected):
     services = compose(node_folder(tmp_path / "node", COMPOSE_PROFILES=profiles, STAGEWISE_TOKEN="secret"))
     assert sorted(services) == expected.split()
     for service in filter(lambda each: "build" in each, services.values()):
-        image = Image.of(service["build"]["target"])
-        assert int(image.settings["USER"]) > 0
+        image = IMAGES[service["build"]["target"]]
         (cache,) = (each["target"] for each in service["volumes"] if each["type"] == "volume")
         assert image.environment["HF_HOME"].startswith(f"{cache}/")
 
 
-def torch_install(folder):
-    """Return the arguments with which the node's GPU image would install torch."""
-    given, arguments = compose(folder)["stages"]["build"]["args"], {}
-    _, instructions = dockerfile()["cuda-environment"]
-    for rest in (rest for word, rest in instructions if word == "ARG"):
-        arguments |= build_argument(rest, arguments, given)
-    command = next(rest for word, rest in instructions if word == "RUN")
-    return subprocess.check_output(["/bin/sh", "-c", f"echo {command}"], env=arguments, text=True).split()
+def test_the_env_file_sets_the_build_arguments(tmp_path):
+    def arguments(folder):
+        services = compose(folder, "--profile", "*").values()
+        return {each["build"]["target"]: each["build"]["args"] for each in services if "build" in each}
 
-
-def test_the_env_file_chooses_a_cuda_12_image(tmp_path):
-    folder = node_folder(tmp_path / "node", STAGEWISE_TOKEN="secret", TORCH_BUILD="cu126")
-    *_, flag, index, package = torch_install(folder)
-    assert (flag, package) == ("--index-url", "torch")
-    assert index.endswith("/whl/cu126")
+    folder = node_folder(tmp_path / "node", STAGEWISE_TOKEN="secret", TORCH_BUILD="cu126", BASE_IMAGE="our-python")
+    base = {"BASE_IMAGE": "our-python"}
+    assert arguments(folder) == {"router": base, "cpu": base, "cuda": base | {"TORCH_BUILD": "cu126"}}
 
     (folder / ".env").write_text("COMPOSE_PROFILES=gpu\nSTAGEWISE_TOKEN=secret\n")
-    assert torch_install(folder)[-2:] == ["--no-deps", "torch"]
+    assert {value for each in arguments(folder).values() for value in each.values()} == {""}
+
+
+@pytest.mark.parametrize("commit", RELEASED_COMMITS)
+def test_the_env_file_of_a_release_keeps_its_meaning(tmp_path, commit):
+    """Every variable and volume is as in that release, so that a node finds its downloads."""
+    released, today = check_out(commit, tmp_path).root / "deploy", node_folder(tmp_path / "today")
+    write_env(released, STAGEWISE_TOKEN="secret", STAGEWISE_API_KEY="key")
+    shutil.copy(released / ".env", today)
+
+    def meaning(folder):
+        project = compose_project(folder, "--profile", "*")
+        cache = project["volumes"]["cache"]["name"]
+        services = [project["services"][name] for name in ("stages", "cpu-stages", "router")]
+        return cache, [(each["environment"], each["volumes"][0]) for each in services]
+
+    assert meaning(today) == meaning(released)
+    assert f"HF_HOME={IMAGES['cpu'].environment['HF_HOME']} " in (released / "Dockerfile").read_text()
 
 
 def test_kernels_and_their_check_are_kept_on_the_volume(tmp_path):
@@ -80,14 +91,14 @@ def test_kernels_and_their_check_are_kept_on_the_volume(tmp_path):
     (in_compose,) = (each["target"] for each in volumes if each["type"] == "volume")
     (in_kubernetes,) = (each for each in stage_pod()["containers"][0]["volumeMounts"] if each["name"] == "cache")
     for variable in "XDG_CACHE_HOME", "TRITON_CACHE_DIR":
-        folder = Path(Image.of("cuda").environment[variable])
+        folder = Path(IMAGES["cuda"].environment[variable])
         assert folder.is_relative_to(in_compose)
         assert folder.is_relative_to(in_kubernetes["mountPath"])
 
 
 def stages_of_node(environment, gpu_count):
     """Run the GPU image's command up to the start of its stages. Return each one's port, ranks and use of -ep."""
-    image, commands = Image.of("cuda"), []
+    image, commands = IMAGES["cuda"], []
 
     def run(flags, credentials, count, _):
         commands.extend(_node._stage_commands(flags, credentials, count))

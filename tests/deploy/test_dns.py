@@ -3,7 +3,7 @@
 import httpx
 import pytest
 import yaml
-from containers import DEPLOY, Container, Image, certify, completion, tls_settings, with_hosts
+from containers import DEPLOY, certify, completion, start_pod, tls_settings, with_hosts
 
 from support.network import Network
 from support.processes import COMMAND, Process, Stage, router, wait_for
@@ -37,12 +37,7 @@ def test_the_kubernetes_pods(network, model, reference, tmp_path):
     secret = TOKEN | {"STAGEWISE_API_KEY": "key\n"} | tls_settings(certify(tmp_path / "tls", f"DNS:*.{domain}"))
 
     def pod(host, spec, **changes):
-        own = {each["name"]: each["value"] for each in spec["env"] if "value" in each}
-        image = Image.of(spec["image"].removeprefix("stagewise-"))
-        container = Container(tmp_path / str(host), image, secret | own | changes, hosts=hosts)
-        with network.on(host):
-            container.main = network.enter_context(container.run(image.command(spec.get("args"))))
-        return container
+        return start_pod(network, host, tmp_path / str(host), spec, secret | changes, hosts)
 
     def publish(*numbers):
         hosts.write_text("".join(f"10.99.0.{n} {name} {service}\n" for n, name in zip(numbers, names, strict=False)))
