@@ -16,11 +16,13 @@ x-stagewise: &stagewise
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
   logging:
-    driver: local # This driver rotates its files.
+    driver: json-file # Docker and Podman both have this driver.
+    options: { max-size: 20m, max-file: "5" }
   volumes:
     - cache:/cache
     - ${MODELS_DIR:-./models}:/models:ro
     - ./tls:/tls:ro
+    - ./keys:/keys:ro # A folder and not a file, so that the container still sees a file that an editor has replaced.
 
 x-stages: &stages
   <<: *stagewise

@@ -65,7 +65,7 @@ def stage_pod():
 
 def node_folder(folder, **values):
     """Copy deploy/ to the folder, and write a .env there from the example and these values."""
-    shutil.copytree(DEPLOY, folder, ignore=shutil.ignore_patterns(".env", "models", "tls"))
+    shutil.copytree(DEPLOY, folder, ignore=shutil.ignore_patterns(".env", "keys", "models", "tls"))
     write_env(folder, **values)
     return folder
 

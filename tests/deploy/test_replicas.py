@@ -101,7 +101,7 @@ def test_streams_outlive_the_pod_of_a_router(manifests, model, reference, tmp_pa
             return start_pod(network, host, tmp_path / name, container_of(manifests[kind, name]), variables, hosts)
 
         front = pod(9, "Deployment", "gateway", {})
-        front.main.said(rf"0\.0\.0\.0:{probe['port']}")
+        front.main.said("Serving as a gateway")
         assert client.get(probe["path"]).status_code == 200
         assert client.get("/health").status_code == 503
 
