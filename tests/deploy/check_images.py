@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 from containers import IMAGES, completion, compose, gateway_folder, node_folder, write_env
-from engine import Project, build_command, build_image, engine, image_name, run_once
+from engine import Project, build_image, engine, image_name, run_build, run_once
 
 from gpu_models import LLAMA_8B, write_model
 from rehearsal.null_device import Record, settings
@@ -27,10 +27,10 @@ from support.streams import Streams
 
 pytestmark = pytest.mark.timeout(3600)
 
-HEAD, OTHER, GATEWAY = "127.0.23.1", "127.0.23.2", "127.0.23.3"
+HEAD, OTHER, GATEWAY, GPU_NODE = (f"127.0.23.{number}" for number in range(1, 5))
 TOKEN, KEY = "of-this-cluster", "of-a-client"
 START_SECONDS = 900  # A GPU stage compiles its kernels at its first start.
-STREAM_TOKENS = 1000  # The streams must last for longer than it takes to find a container and kill it.
+STREAM_TOKENS = 400  # The streams must last for longer than it takes to find a container and kill it.
 # The null device takes the place of the GPUs that the Compose file reserves.
 ON_THE_NULL_DEVICE = """
 services:
@@ -269,15 +269,15 @@ def test_replicas_behind_a_gateway(cpu_images, models, reference, tmp_path):
 
 def test_torch_build_chooses_the_index_of_the_cuda_image(builds, cuda_images):
     """The build is given no network, so it fails once pip has said where it looks."""
-    command = build_command(builds["cuda"] | {"args": {"TORCH_BUILD": "cu126"}})
-    done = subprocess.run([*command, "--network", "none"], capture_output=True, text=True)
+    for_cuda_12 = builds["cuda"] | {"args": {"TORCH_BUILD": "cu126"}}
+    done = run_build(for_cuda_12, "--network", "none", capture_output=True, text=True)
     assert "Looking in indexes: https://download.pytorch.org/whl/cu126\n" in done.stdout + done.stderr
 
 
 def test_the_cuda_image_serves_on_the_null_device(cuda_images, tmp_path):
     check_settings("cuda")
     run_once("cuda", "python", "-c", "import fla.ops.kda.fused_recurrent, stagewise_kernels.cuda.triton_ops")
-    values = head_settings(HEAD) | settings("/null_cuda", sm=89)
+    values = head_settings(GPU_NODE) | settings("/null_cuda", sm=89)
     values |= {
         "COMPOSE_PROFILES": "gpu,head",
         "STAGEWISE_MODEL": "/models/llama",
@@ -299,7 +299,7 @@ def test_the_cuda_image_serves_on_the_null_device(cuda_images, tmp_path):
     mount = "--volume", f"{null_cuda}:/null_cuda"
     run_once("cuda", "/null_cuda/compile", "python", "/null_cuda/libcuda.so.1", options=mount)
 
-    with Project(folder) as node, client_of(HEAD) as client:
+    with Project(folder) as node, client_of(GPU_NODE) as client:
         node.up()
         wait_until_healthy(client)
         (log,) = (each for each in null_cuda.glob("*.log") if "context: " in each.read_text())

@@ -29,25 +29,21 @@ def image_name(target):
     return f"stagewise-check-{target}"
 
 
-def build_command(build):
-    """Return the engine's command for a `build` section of a Compose file, without a tag."""
+def run_build(build, *options, **run_options):
+    """Run the engine's build for a `build` section of a Compose file, and return the finished process."""
     arguments = build["args"] | {"BASE_IMAGE": os.environ.get("BASE_IMAGE", "")}
     if build["target"] == "cpu" and "CPU_TORCH_INDEX" in os.environ:
         arguments["TORCH_INDEX"] = os.environ["CPU_TORCH_INDEX"]
-    return [
-        *(ENGINE, "build", "--file", ROOT / build["dockerfile"], "--target", build["target"]),
-        *(f"--build-arg={name}={value}" for name, value in arguments.items()),
-        *shlex.split(os.environ.get("BUILD_OPTIONS", "")),
-        ROOT,
-    ]
+    command = [ENGINE, "build", "--file", ROOT / build["dockerfile"], "--target", build["target"]]
+    command += [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    command += [*shlex.split(os.environ.get("BUILD_OPTIONS", "")), *options, ROOT]
+    docker_format = {"BUILDAH_FORMAT": "docker"}  # Podman's default format has no health checks.
+    return subprocess.run(command, env=os.environ | docker_format, **run_options)
 
 
 def build_image(build):
-    """Build the image that a `build` section of a Compose file describes."""
-    docker_format = {"BUILDAH_FORMAT": "docker"}  # Podman's default format has no health checks.
-    subprocess.run(
-        [*build_command(build), "--tag", image_name(build["target"])], check=True, env=os.environ | docker_format
-    )
+    """Build and name the image that a `build` section of a Compose file describes."""
+    run_build(build, "--tag", image_name(build["target"]), check=True)
 
 
 def run_once(target, *command, options=()):
