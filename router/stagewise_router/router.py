@@ -11,11 +11,15 @@ from stagewise_proto.channels import Address
 from stagewise_proto.errors import StagewiseError
 from stagewise_proto.image_files import BadImage
 from stagewise_proto.v1 import stage_pb2 as pb
+from stagewise_router.control.changeover import Changeover
 from stagewise_router.control.cluster import Cluster
+from stagewise_router.control.host_commands import HostCommands
 from stagewise_router.control.recovery import Supervisor
 from stagewise_router.control.startup import start_up
 from stagewise_router.engine.engine import Engine
+from stagewise_router.engine.stream_traces import StreamTraces
 from stagewise_router.engine.streams import Unavailable
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.media.image_prompt import ImagePromptWriter
 from stagewise_router.media.image_reader import ImageReader
 from stagewise_router.media.model_vision import ModelVision
@@ -24,6 +28,7 @@ from stagewise_router.status_report import describe_pace, describe_router
 from stagewise_router.telemetry.holdups import HoldupDetector
 from stagewise_router.telemetry.metrics import Metrics
 from stagewise_router.telemetry.recent_log import RecentLog
+from stagewise_router.telemetry.trace_endpoint import parse_trace_endpoint
 from stagewise_router.text.draft_vocabulary import pin_draft_model
 from stagewise_router.text.model_text import ModelText
 from stagewise_router.transport.tasks import together
@@ -35,6 +40,8 @@ class Serving:
 
     engine: Engine
     text: ModelText
+    changeover: Changeover
+    hosts: HostCommands
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,11 @@ class Router:
         self.settings = settings
         self.metrics = Metrics(settings.model_name, self._state)
         self._id = secrets.token_hex(8)  # By this, a gateway can tell that the router has been restarted.
+        self.keyring = Keyring(settings.api_keys, settings.api_keys_file)
+        self.metrics.registry.register(self.keyring)
+        self.traces: StreamTraces | None = None
+        if settings.otlp_traces_endpoint:
+            self.traces = StreamTraces(parse_trace_endpoint(settings.otlp_traces_endpoint), settings.model_name)
         self._recent_log = RecentLog()
         self._holdups = HoldupDetector()
         self._text_folder = text_folder
@@ -74,15 +86,16 @@ class Router:
             self._cluster.drafter_choice.draft_model = await asyncio.to_thread(pin_draft_model, name, text.tokenizer)
         await asyncio.to_thread(self._prepare_for_images, text)
         pipeline, ring = await start_up(self._cluster)
-        self._serving = Serving(Engine(self.settings, pipeline, ring, self.metrics), text)
+        engine = Engine(self.settings, pipeline, ring, self.metrics, self.traces)
+        changeover = Changeover(self._cluster, engine)
+        self._serving = Serving(engine, text, changeover, HostCommands(self._cluster, engine, changeover))
         gc.freeze()  # Otherwise a full collection would walk all of transformers between two tokens.
 
     async def run(self) -> list[NoReturn]:
         """Serve, and recover from every fault, until cancelled."""
         engine = self.serving().engine
-        return await together(
-            [Supervisor(self._cluster, engine).run(), engine.keep_streams_alive(), self._holdups.run()]
-        )
+        supervisor = Supervisor(self._cluster, engine, self.serving().changeover)
+        return await together([supervisor.run(), engine.keep_streams_alive(), self._holdups.run()])
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the open ones to end."""
@@ -117,7 +130,8 @@ class Router:
         """Raise Unavailable, naming the stage at fault, unless the whole ring can serve."""
         engine = self.serving().engine
         if engine.fault and not engine.closing:
-            raise Unavailable(f"The ring is recovering: {engine.fault}. Now {self._activities()}.")
+            doing = "changing" if engine.is_changing else "recovering"
+            raise Unavailable(f"The ring is {doing}: {engine.fault}. Now {self._activities()}.")
         if engine.refusal:
             raise Unavailable(engine.refusal)
 
@@ -126,12 +140,20 @@ class Router:
         members = self._cluster.members
         return [member.address for member in members.stages + members.spares]
 
+    def describe_ring(self) -> dict[str, Any]:
+        """Return the reply to an add or a drain: where the layers are, and how long a request may be."""
+        state = self._state()
+        stages = [{"address": stage["address"], "layers": stage["layers"]} for stage in state["stages"]]
+        return {"stages": stages, "max_model_len": state["max_model_len"]}
+
     def status(self) -> dict[str, Any]:
         """Return the JSON of /status."""
         state = self._state()
         pace = describe_pace(self._serving.engine.ring, state) if self._serving else None
         events = list(self._recent_log.latest)
         state["images_per_prompt"] = self.settings.images_per_prompt if self.takes_images else 0
+        change = self._serving.changeover.current if self._serving else None
+        state["change"] = str(change) if change else None
         return state | {"traffic": self.metrics.traffic(), "pace": pace, "events": events}
 
     def describe_replica(self) -> dict[str, Any]:

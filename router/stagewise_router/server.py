@@ -47,6 +47,9 @@ class StageSupplier(Protocol):
     def describe_exit(self) -> str | None:
         """Say how a stage's process exited, or return None if none is known to have."""
 
+    def has_failure(self) -> bool:
+        """Say whether some stage's process has exited without being told to."""
+
     def restart_exited(self) -> None:
         """Start each stage that has exited again, if this supplier started it."""
 
@@ -92,7 +95,7 @@ async def _serve(
     """Run the router and its servers until a signal or a failure, and then stop them in order."""
     settings = router.settings
     bodies = BodyBudget(limits)
-    rpc_guard = RpcGuard(settings.api_keys, limits)
+    rpc_guard = RpcGuard(router.keyring, limits)
     rpc_server = None
     if settings.grpc_port is not None:
         rpc_server, rpc_address = await router_service.start(router, settings.grpc_port, rpc_guard, bodies)
@@ -110,14 +113,18 @@ async def _serve(
     work = asyncio.create_task(_run_router(router, stages, bodies, _url(settings, listener)))
     drained = asyncio.create_task(drain_on_sigterm())
     told_to_stop = asyncio.create_task(signals.stop.wait())
-    tasks = [work, http_server.running, drained, told_to_stop]
+    watching_keys = asyncio.create_task(router.keyring.watch())
+    tasks = [work, http_server.running, drained, told_to_stop, watching_keys]
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    watching_keys.cancel()
     work.cancel()
     await _briefly(work)
     await _briefly(router.close())
     await http_server.close(STOP_STEP_SECONDS)
     if rpc_server:
         await rpc_server.stop(STOP_STEP_SECONDS)
+    if router.traces:
+        await asyncio.to_thread(router.traces.close)
     for task in ended:
         task.result()  # This raises the failure, if it was one that stopped the router.
 
@@ -144,7 +151,8 @@ def _url(settings: RouterSettings, listener: socket.socket) -> str:
 async def _keep_stages_running(stages: StageSupplier) -> NoReturn:
     """Restart every stage that exits."""
     while True:
-        _log.error("%s Starting it again.", await _wait_for_exit(stages))
+        description = await _wait_for_exit(stages)
+        _log.log(logging.ERROR if stages.has_failure() else logging.INFO, "%s Starting it again.", description)
         await asyncio.to_thread(stages.restart_exited)  # A process may take seconds to let go of its GPU.
         await asyncio.sleep(_RESTART_PAUSE_SECONDS)
 

@@ -29,6 +29,7 @@ from stagewise._flags.shared_flags import (
 from stagewise_proto.channels import MAX_PORT
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.limits import MAX_DRAFT_TOKENS
+from stagewise_router.keys.key_file import parse_keys, read_key_bytes
 from stagewise_router.placement.layer_split import parse_split
 from stagewise_router.settings import (
     DEFAULT_IMAGE_LIMIT,
@@ -39,6 +40,7 @@ from stagewise_router.settings import (
     sampling_defaults,
 )
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
+from stagewise_router.telemetry.trace_endpoint import parse_trace_endpoint
 
 _log = logging.getLogger(__name__)
 
@@ -429,6 +431,16 @@ def _build_settings(
             min=0,
         ),
     ] = RouterSettings.resplit_after,
+    regrow_after: Annotated[
+        float,
+        option(
+            "regrow-after",
+            Topic.RECOVERY,
+            "The number of seconds for which a host must stay up before a ring that is too short takes it in. With "
+            "inf, only `stagewise cluster add` makes the ring longer.",
+            min=1,
+        ),
+    ] = RouterSettings.regrow_after,
     recovery_timeout: Annotated[
         float,
         option(
@@ -444,12 +456,28 @@ def _build_settings(
     disable_log_requests: Annotated[
         bool, option("disable-log-requests", Topic.LOGS, "Log only the requests that fail.")
     ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        option(
+            "otlp-traces-endpoint",
+            Topic.LOGS,
+            "Send OpenTelemetry traces to this collector, such as grpc://HOST:4317 or http://HOST:4318/v1/traces.",
+        ),
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         option(
             "api-key",
             Topic.SECURITY,
             "One or more keys, of which clients must send one as a bearer token, on /v1 and /status.",
+        ),
+    ] = None,
+    api_keys_file: Annotated[
+        Path | None,
+        option(
+            "api-keys-file",
+            Topic.SECURITY,
+            "A YAML file of named API keys and their limits. The router follows its changes without a restart.",
         ),
     ] = None,
     ssl_certfile: SslCertfile = None,
@@ -467,6 +495,12 @@ def _build_settings(
         raise StagewiseError("MODEL is missing. Give a Hugging Face name or a folder, or set STAGEWISE_MODEL.")
     logging.getLogger(REQUEST_LOG).setLevel(logging.WARNING if disable_log_requests else logging.INFO)
     use_download_dir(download_dir)
+    # The router reads these two again. Here, a mistake in them is reported before anything slow begins.
+    if api_keys_file:
+        api_keys_file = api_keys_file.expanduser()
+        parse_keys(read_key_bytes(api_keys_file), api_keys_file)
+    if otlp_traces_endpoint:
+        parse_trace_endpoint(otlp_traces_endpoint)
     return RouterSettings(
         model=model,
         revision=revision,
@@ -494,6 +528,7 @@ def _build_settings(
         random_weights=load_format is LoadFormat.dummy,
         served_model_names=_distinct(served_model_name),
         api_keys=_distinct(api_key),
+        api_keys_file=api_keys_file,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         allowed_origins=tuple(_ORIGIN.findall(allowed_origins)),
@@ -511,8 +546,10 @@ def _build_settings(
         max_queued_requests=max_queued_requests,
         stage_timeout=stage_timeout,
         resplit_after=resplit_after,
+        regrow_after=regrow_after,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
+        otlp_traces_endpoint=otlp_traces_endpoint or None,
     )
 
 

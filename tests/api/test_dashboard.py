@@ -218,7 +218,7 @@ def test_a_ring_that_starts_breaks_and_goes_away(browser, model, stages):
         with Stage(port=port):
             tab.server.ready()
             tab.expect_state("serving")
-            expect(tab.chat("too long", max_tokens=9999).locator(".error")).to_contain_text("2048 tokens")
+            expect(tab.chat("!" * 3000).locator(".error")).to_contain_text("2048 tokens")
             reply, messages = tab.chat("think", ignore_eos=True), [{"role": "user", "content": "think"}]
             assert tab.last_conversation() == messages
             expect(reply.locator(".reasoning p")).to_be_visible()
@@ -371,6 +371,17 @@ def test_the_chat_on_a_phone_says_that_it_waits_for_a_dead_stage(browser, model,
         assert tab.page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
 
 
+# Pastes or drops a file, together with texts of these media types, and returns whether the page took it.
+TRANSFER_A_FILE = """([kind, types]) => {
+  const data = new DataTransfer();
+  for (const type of types) data.setData(type, "text");
+  data.items.add(new File(["bytes"], "image.png"));
+  const options = { cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
+  return !document.getElementById("chat-panel").dispatchEvent(event);
+}"""
+
+
 def test_the_chat_sends_images_and_keeps_one_that_is_refused(browser, stages, tmp_path):
     folder = seeing.build(tmp_path, "idefics3")
     file = drawings.saved(drawings.noise(40, 30))
@@ -400,6 +411,11 @@ def test_the_chat_sends_images_and_keeps_one_that_is_refused(browser, stages, tm
         assert reply.locator(".content").text_content() == tab.answer(sent)["content"]
         expect(page.locator(".question img")).to_have_js_property("naturalWidth", 40)
         expect(page.locator("#attachments")).to_be_hidden()
+
+        # A spreadsheet's cells, an image that was copied in a browser, and a file that is dropped.
+        transfers = ("paste", ["text/plain", "text/html"]), ("paste", ["text/html"]), ("drop", [])
+        assert [page.evaluate(TRANSFER_A_FILE, each) for each in transfers] == [False, True, True]
+        expect(page.locator("#attachments img")).to_have_count(2)
 
 
 def double_tap(button):
@@ -529,3 +545,34 @@ def test_a_really_slow_link_to_the_browser(browser, ring):
             link.release()
             tab.wait_for_poll()
             assert states() == ["serving", "unreachable", "stalled"]
+
+
+@pytest.mark.slow
+def test_hosts_are_added_and_drained_with_the_cluster_token(browser, model):
+    env = {"STAGEWISE_TOKEN": "of this cluster"}
+    with (
+        Stage(env=env) as first,
+        Stage(env=env) as second,
+        router(model, [first], "--api-key", KEY, env=env) as server,
+        open_tab(browser, server, expected_errors="status of (400|401|403|409)") as tab,
+    ):
+        page = tab.page
+
+        def press(button, address, outcome):
+            page.get_by_label("Host address").fill(address)
+            page.get_by_role("button", name=button).click()
+            expect(page.locator("#host-outcome")).to_contain_text(outcome)
+
+        tab.unlock()
+        tab.expect_state("serving")
+        page.get_by_text("Add or drain a host").click()
+        press("Add", second.address, "an API key is not enough")
+        page.get_by_label("Cluster token").fill(env["STAGEWISE_TOKEN"])
+        press("Drain", first.address, "No other stage is up")
+        press("Add", MARKUP, "is not an address")
+        press("Add", second.address, "is in the ring")
+        expect(page.locator(".stage .address")).to_have_text([first.address, second.address])
+        press("Drain", first.address, "is drained")
+        expect(page.locator(".stage .address")).to_have_text([second.address])
+        expect(page.locator("#change")).to_have_text(f"Drained: {first.address}.")
+        assert env["STAGEWISE_TOKEN"] not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")

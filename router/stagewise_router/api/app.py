@@ -7,10 +7,11 @@ from starlette.exceptions import HTTPException
 
 from stagewise_proto import VERSION
 from stagewise_router.api import dashboard
-from stagewise_router.api.access import key_of
+from stagewise_router.api.access import http_caller
 from stagewise_router.api.anthropic.anthropic_errors import error_response
 from stagewise_router.api.anthropic.anthropic_routes import add_anthropic_routes
 from stagewise_router.api.api_errors import EXPECTED_ERRORS, translate
+from stagewise_router.api.cluster_routes import cluster_routes
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.generation_routes import add_generation_routes
 from stagewise_router.api.http_input import add_body_schemas
@@ -21,6 +22,7 @@ from stagewise_router.api.model_routes import add_model_routes
 from stagewise_router.api.monitoring_routes import add_probe_routes, add_status_routes
 from stagewise_router.api.reply_schemas import add_reply_schemas
 from stagewise_router.api.responses.response_routes import add_response_routes
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.router import Router
 
 
@@ -41,7 +43,7 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
             expose_headers=["x-request-id", "request-id", "retry-after", IGNORED_HEADER],
         )
 
-    protected = _routes_behind_key(settings.api_keys)
+    protected = _routes_behind_key(router.keyring)
     intake = Intake(router, settings.strict_requests)
     add_generation_routes(protected, intake)
     add_response_routes(protected, intake)
@@ -50,6 +52,7 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
     add_status_routes(protected, router)
     app.include_router(protected)
 
+    app.include_router(cluster_routes(router))
     app.include_router(dashboard.routes())
     add_probe_routes(app.router, router)
     add_body_schemas(app)
@@ -57,13 +60,13 @@ def create_app(router: Router, bodies: BodyBudget) -> FastAPI:
     return app
 
 
-def _routes_behind_key(api_keys: tuple[str, ...]) -> APIRouter:
+def _routes_behind_key(keyring: Keyring) -> APIRouter:
     """Return an empty set of routes that all demand an API key, if there are any."""
-    if not api_keys:
+    if not keyring.asks_for_key:
         return APIRouter()
 
     async def authorize(request: Request) -> None:
-        key_of(request, api_keys)
+        http_caller(request, keyring)
 
     # HTTPBearer checks nothing here. It makes the page at /docs ask for the key.
     return APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(authorize)])

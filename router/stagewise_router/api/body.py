@@ -89,7 +89,7 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, body: bytes, max_model_len: int = 0) -> Self:
         """Parse and validate a request's body, or raise a 400 that says what is wrong with it."""
-        body = _as_utf8(body)
+        body = as_utf8(body)
         _check_value_count(body, max_model_len)
         try:
             fields = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -151,6 +151,10 @@ class ModelBody(Body):
 
     model: str | None = None
 
+    def own_name(self, chat_name: str) -> str:
+        """Return this API's name for a field of a chat request."""
+        return chat_name
+
     @model_validator(mode="before")
     @classmethod
     def _whole_numbers_as_integers(cls, fields: Any) -> Any:
@@ -161,7 +165,7 @@ class ModelBody(Body):
         return fields | whole if whole else fields
 
 
-def _as_utf8(body: bytes) -> bytes:
+def as_utf8(body: bytes) -> bytes:
     """Return a body in plain UTF-8. Editors and shells on Windows add a byte-order mark, or write UTF-16."""
     encoding = json.detect_encoding(body)
     try:

@@ -11,10 +11,12 @@ from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody
 
 
-def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
+def add_generation_routes(routes: APIRouter, shared_intake: Intake) -> None:
     """Add the routes for completions and chat completions."""
 
-    def parse(schema: type[ChatBody | CompletionBody], data: bytes, identity: ReplyIdentity) -> ParsedRequest[Reply]:
+    def parse(
+        intake: Intake, schema: type[ChatBody | CompletionBody], data: bytes, identity: ReplyIdentity
+    ) -> ParsedRequest[Reply]:
         """Parse a body, and say how to prepare its reply. The reply keeps no hold on the body."""
         body = intake.parse(schema, data)
 
@@ -27,8 +29,10 @@ def add_generation_routes(routes: APIRouter, intake: Intake) -> None:
         return ParsedRequest(body, new_reply)
 
     async def answer(request: Request, schema: type[ChatBody | CompletionBody]) -> Response:
+        intake = shared_intake.for_request(request)
+
         async def prepare(data: bytes, identity: ReplyIdentity) -> Reply:
-            return await intake.with_images(len(data), lambda: parse(schema, data, identity))
+            return await intake.with_images(len(data), lambda: parse(intake, schema, data, identity))
 
         return await intake.admit(request, prepare)
 

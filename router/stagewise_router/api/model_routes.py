@@ -34,15 +34,15 @@ def add_model_routes(routes: APIRouter, intake: Intake) -> None:
 
         def parse(data: bytes) -> ParsedRequest[Response]:
             body = intake.parse(schema, data)
-            headers = intake.ignored.report(body.ignored_fields())
 
             def respond(images: ShownImages | None) -> Response:
+                headers = intake.report_ignored(body)
                 return Response(to_json(work(body, serving, images)), headers=headers, media_type="application/json")
 
             return ParsedRequest(body, respond)
 
         async with receive_body(request) as data:
-            return await intake.with_images(len(data), lambda: parse(data))
+            return await intake.for_request(request).with_images(len(data), lambda: parse(data))
 
     @routes.post("/tokenize", openapi_extra=openapi_body(TokenizeBody))
     async def tokenize(request: Request) -> Response:

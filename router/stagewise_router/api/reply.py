@@ -55,12 +55,13 @@ class Reply(Response, ABC):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Hand the choices to the engine, and send their output or the error that ends them."""
-        requests = [choice.request for choice in self.generation.choices if not choice.request.finish_reason]
+        generation = self.generation
+        requests = [choice.request for choice in generation.choices if not choice.request.finish_reason]
         relayed = None
         try:
-            with self.generation.engine.generate(requests, self._identity.request_id) as stream:
+            with generation.engine.generate(requests, self._identity.request_id, generation.caller) as stream:
                 if self._identity.journal is not None:
-                    relayed = RelayedReply(self.generation, self._identity, self._is_streamed, stream, send)
+                    relayed = RelayedReply(generation, self._identity, self._is_streamed, stream, send)
                     await relayed.open()
                     send = relayed.send
                 if self._is_streamed:

@@ -7,7 +7,8 @@ from stagewise_router.control.watchdog import Watchdog
 
 # Each step of stopping gets this long. By then every request has had its answer, and only its last bytes are left.
 STOP_STEP_SECONDS = 1
-# The steps take at most five of those. The process is ended after this long, wherever it is stuck.
+# The steps take at most five of those, and the last traces less than one. The process is ended after this long,
+# wherever it is stuck.
 STOP_SECONDS = 6
 
 
