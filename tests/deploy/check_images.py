@@ -150,22 +150,25 @@ def test_the_router_and_cpu_images(cpu_images):
     assert run_once("cpu", "python", "-c", "import torch; print(torch.version.cuda)").strip() == "None"
 
 
+@pytest.fixture(scope="class")
+def cluster(cpu_images, models, tmp_path_factory):
+    """A head node with one stage, and another node whose stage has two ranks."""
+    folder = tmp_path_factory.mktemp("nodes")
+    ring = {"STAGEWISE_STAGE": f"{HEAD},{OTHER}", "STAGEWISE_RESPLIT_AFTER": START_SECONDS}
+    ranks = {"COMPOSE_PROFILES": "cpu", "STAGEWISE_TENSOR_PARALLEL_SIZE": 2}
+    with (
+        Project(node_folder(folder / "head", MODELS_DIR=models, **head_settings(HEAD) | ring)) as head,
+        Project(node_folder(folder / "other", MODELS_DIR=models, **node_settings(OTHER) | ranks)) as other,
+        client_of(HEAD) as client,
+    ):
+        head.up()
+        other.up()
+        wait_until_healthy(client)
+        yield SimpleNamespace(head=head, other=other, client=client)
+
+
 class TestTwoNodes:
-    @pytest.fixture(scope="class")
-    def cluster(self, cpu_images, models, tmp_path_factory):
-        """A head node with one stage, and another node whose stage has two ranks."""
-        folder = tmp_path_factory.mktemp("nodes")
-        ring = {"STAGEWISE_STAGE": f"{HEAD},{OTHER}", "STAGEWISE_RESPLIT_AFTER": "inf"}
-        ranks = {"COMPOSE_PROFILES": "cpu", "STAGEWISE_TENSOR_PARALLEL_SIZE": 2}
-        with (
-            Project(node_folder(folder / "head", MODELS_DIR=models, **head_settings(HEAD) | ring)) as head,
-            Project(node_folder(folder / "other", MODELS_DIR=models, **node_settings(OTHER) | ranks)) as other,
-            client_of(HEAD) as client,
-        ):
-            head.up()
-            other.up()
-            wait_until_healthy(client)
-            yield SimpleNamespace(head=head, other=other, client=client)
+    """These tests share one cluster, which the last of them stops."""
 
     def test_completions(self, cluster, reference):
         client = cluster.client
@@ -203,10 +206,17 @@ class TestTwoNodes:
         assert streams.results() == expected
         assert cluster.other.process("cpu-stages").pid != victim.pid
 
-    def test_containers_stop_without_being_killed(self, cluster):
-        for project, services in (cluster.head, ["router", "cpu-stages"]), (cluster.other, ["cpu-stages"]):
-            project.compose("stop")
-            assert {project.inspect(service)["State"]["ExitCode"] for service in services} == {0}
+    def test_stopping_a_node_drains_it(self, cluster, reference):
+        recoveries = cluster.client.get("/status").json()["recoveries"]
+        cluster.other.compose("stop")
+        reference.check([7, 8], completion(cluster.client, [7, 8]))
+        status = cluster.client.get("/status").json()
+        assert [stage["address"] for stage in status["stages"]] == [f"{HEAD}:50051"]
+        assert status["recoveries"] == recoveries
+
+        cluster.head.compose("stop")
+        for project, service in (cluster.other, "cpu-stages"), (cluster.head, "cpu-stages"), (cluster.head, "router"):
+            assert project.inspect(service)["State"]["ExitCode"] == 0
 
 
 @pytest.mark.parametrize("commit", RELEASED_COMMITS)
@@ -238,10 +248,14 @@ def test_the_env_file_and_downloads_of_a_release(cpu_images, model, reference, t
 
 def test_replicas_behind_a_gateway(cpu_images, models, reference, tmp_path):
     routers = f"http://{HEAD}:8000,http://{OTHER}:8000"
+    named_keys = {"STAGEWISE_API_KEY": "", "STAGEWISE_API_KEYS_FILE": "/keys/keys.yaml"}
     with ExitStack() as stack:
         replicas = {}
         for address in HEAD, OTHER:
-            folder = node_folder(tmp_path / address, MODELS_DIR=models, **head_settings(address))
+            folder = node_folder(tmp_path / address, MODELS_DIR=models, **head_settings(address) | named_keys)
+            (folder / "keys").mkdir()
+            (folder / "keys/keys.yaml").write_text(f"team:\n  secrets: [{KEY}]\n")
+            readable(folder / "keys")
             replicas[stack.enter_context(client_of(address))] = stack.enter_context(Project(folder))
         folder = gateway_folder(tmp_path / "front", STAGEWISE_ROUTER=routers, STAGEWISE_HOST=GATEWAY)
         gateway, client = stack.enter_context(Project(folder)), stack.enter_context(client_of(GATEWAY, 8080))
