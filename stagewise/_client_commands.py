@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from stagewise._bench.command import bench
-from stagewise._flags.credential_flags import with_credentials
+from stagewise._flags.credential_flags import with_credentials, with_token
 from stagewise._flags.declaration import Topic, option, parse_flag
 from stagewise._flags.shared_flags import (
     DEFAULT_LISTEN,
@@ -21,21 +21,25 @@ from stagewise._flags.shared_flags import (
     Url,
     address_list,
 )
+from stagewise._terminal import printable
 from stagewise_proto.channels import Address, parse_addresses
 from stagewise_proto.credentials import Credentials
-from stagewise_proto.errors import StagewiseError
+from stagewise_proto.errors import StagewiseError, describe_layers
 from stagewise_router.control.discovery import Directory
 from stagewise_router.settings import RouterSettings
 
 app = typer.Typer()
 _Role = StrEnum("_Role", "router stages")
+_HostAction = StrEnum("_HostAction", "add drain")
 
 
-def _fetch_status(url: str, api_key: str | None) -> dict[str, Any]:
+def _fetch_status(url: str, api_key: str | None, may_be_gateway: bool = False) -> dict[str, Any]:
     """Return what the router at `url` answers at /status."""
     from stagewise._client import ApiClient
 
     status = ApiClient(url, api_key).get("status")
+    if may_be_gateway and isinstance(status, dict) and {"state", "routers"} <= status.keys():
+        return status
     if not (isinstance(status, dict) and {"state", "stages", "events"} <= status.keys()):
         raise StagewiseError(f"{url} is not a Stagewise router. Check --url.")
     return status
@@ -50,16 +54,40 @@ def _show_status(
         typer.Option("--json", help="Print the router's /status as JSON.", rich_help_panel=Topic.OUTPUT.value),
     ] = False,
 ) -> None:
-    """Show what a router is running. The exit status is 1 unless it is serving."""
+    """Show what a router or a gateway is running. The exit status is 1 unless it is serving."""
     from stagewise import _status
 
-    status = _fetch_status(url, api_key)
+    status = _fetch_status(url, api_key, may_be_gateway=True)
     if as_json:
         print(json.dumps(status, indent=2))
     else:
         _status.show(status)
     if status["state"] != "serving":
         raise typer.Exit(1)
+
+
+@app.command("cluster")
+@with_token
+def _change_hosts(
+    credentials: Credentials,
+    action: Annotated[_HostAction, typer.Argument(help="Whether to put stages into the ring, or take them out.")],
+    address: Annotated[
+        str, typer.Argument(help="The stage as HOST or HOST:PORT, or several as HOST:FIRST-LAST or with commas.")
+    ],
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Add a host to a running router, or drain one. It returns when the change is made, and no request is lost."""
+    from stagewise._client import ApiClient
+
+    if not parse_addresses([address]):
+        raise StagewiseError("ADDRESS is empty. Give a stage's HOST:PORT.")
+    ring = ApiClient(url, credentials.token or "").post(f"cluster/{action}", {"address": address})
+    if not (isinstance(ring, dict) and {"stages", "max_model_len"} <= ring.keys()):
+        raise StagewiseError(f"{url} is not a Stagewise router. Check --url.")
+    for rank, stage in enumerate(ring["stages"]):
+        layers = describe_layers(range(*stage["layers"])) if stage["layers"] else "to load"
+        print(printable(f"stage {rank} ({stage['address']}) has layers {layers}"))
+    print(printable(f"A request may have up to {ring['max_model_len']} tokens."))
 
 
 @app.command("doctor")

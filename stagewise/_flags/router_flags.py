@@ -14,6 +14,7 @@ from stagewise._flags.image_flags import parse_image_limit, parse_media_domains,
 from stagewise._flags.shared_flags import (
     BackendFlag,
     DownloadDir,
+    DrainTimeout,
     ExpertParallel,
     Host,
     KernelCheck,
@@ -22,11 +23,13 @@ from stagewise._flags.shared_flags import (
     LogFormatFlag,
     Port,
     SslCertfile,
+    SslKeyfile,
     use_download_dir,
 )
 from stagewise_proto.channels import MAX_PORT
 from stagewise_proto.errors import StagewiseError, listing
 from stagewise_proto.limits import MAX_DRAFT_TOKENS
+from stagewise_router.keys.key_file import parse_keys, read_key_bytes
 from stagewise_router.placement.layer_split import parse_split
 from stagewise_router.settings import (
     DEFAULT_IMAGE_LIMIT,
@@ -37,6 +40,7 @@ from stagewise_router.settings import (
     sampling_defaults,
 )
 from stagewise_router.telemetry.recent_log import REQUEST_LOG
+from stagewise_router.telemetry.trace_endpoint import parse_trace_endpoint
 
 _log = logging.getLogger(__name__)
 
@@ -427,6 +431,16 @@ def _build_settings(
             min=0,
         ),
     ] = RouterSettings.resplit_after,
+    regrow_after: Annotated[
+        float,
+        option(
+            "regrow-after",
+            Topic.RECOVERY,
+            "The number of seconds for which a host must stay up before a ring that is too short takes it in. With "
+            "inf, only `stagewise cluster add` makes the ring longer.",
+            min=1,
+        ),
+    ] = RouterSettings.regrow_after,
     recovery_timeout: Annotated[
         float,
         option(
@@ -437,20 +451,19 @@ def _build_settings(
             max=1e6,
         ),
     ] = RouterSettings.recovery_timeout,
-    drain_timeout: Annotated[
-        float,
-        option(
-            "drain-timeout",
-            Topic.RECOVERY,
-            "The number of seconds that open requests get to finish after SIGTERM.",
-            min=0,
-            max=1e6,
-        ),
-    ] = RouterSettings.drain_timeout,
+    drain_timeout: DrainTimeout = RouterSettings.drain_timeout,
     log_format: LogFormatFlag = LogFormat.text,  # Its callback applies it.
     disable_log_requests: Annotated[
         bool, option("disable-log-requests", Topic.LOGS, "Log only the requests that fail.")
     ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        option(
+            "otlp-traces-endpoint",
+            Topic.LOGS,
+            "Send OpenTelemetry traces to this collector, such as grpc://HOST:4317 or http://HOST:4318/v1/traces.",
+        ),
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         option(
@@ -459,11 +472,16 @@ def _build_settings(
             "One or more keys, of which clients must send one as a bearer token, on /v1 and /status.",
         ),
     ] = None,
-    ssl_certfile: SslCertfile = None,
-    ssl_keyfile: Annotated[
+    api_keys_file: Annotated[
         Path | None,
-        option("ssl-keyfile", Topic.SECURITY, "The unencrypted private key that belongs to --ssl-certfile."),
+        option(
+            "api-keys-file",
+            Topic.SECURITY,
+            "A YAML file of named API keys and their limits. The router follows its changes without a restart.",
+        ),
     ] = None,
+    ssl_certfile: SslCertfile = None,
+    ssl_keyfile: SslKeyfile = None,
     allowed_origins: Annotated[
         str,
         option(
@@ -477,6 +495,12 @@ def _build_settings(
         raise StagewiseError("MODEL is missing. Give a Hugging Face name or a folder, or set STAGEWISE_MODEL.")
     logging.getLogger(REQUEST_LOG).setLevel(logging.WARNING if disable_log_requests else logging.INFO)
     use_download_dir(download_dir)
+    # The router reads these two again. Here, a mistake in them is reported before anything slow begins.
+    if api_keys_file:
+        api_keys_file = api_keys_file.expanduser()
+        parse_keys(read_key_bytes(api_keys_file), api_keys_file)
+    if otlp_traces_endpoint:
+        parse_trace_endpoint(otlp_traces_endpoint)
     return RouterSettings(
         model=model,
         revision=revision,
@@ -504,6 +528,7 @@ def _build_settings(
         random_weights=load_format is LoadFormat.dummy,
         served_model_names=_distinct(served_model_name),
         api_keys=_distinct(api_key),
+        api_keys_file=api_keys_file,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         allowed_origins=tuple(_ORIGIN.findall(allowed_origins)),
@@ -521,8 +546,10 @@ def _build_settings(
         max_queued_requests=max_queued_requests,
         stage_timeout=stage_timeout,
         resplit_after=resplit_after,
+        regrow_after=regrow_after,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
+        otlp_traces_endpoint=otlp_traces_endpoint or None,
     )
 
 

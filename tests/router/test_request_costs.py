@@ -29,6 +29,8 @@ from stagewise_router.api.json_blocks import json_fragments, next_block
 from stagewise_router.api.schemas import ChatBody, CompletionBody, DetokenizeBody
 from stagewise_router.engine import wire
 from stagewise_router.engine.streams import TokenStream
+from stagewise_router.keys.caller import Caller
+from stagewise_router.keys.keyring import Keyring
 from stagewise_router.kv import hashes
 from stagewise_router.requests.request import Request, ScoredToken
 from stagewise_router.requests.sampling_params import SamplingParams
@@ -66,14 +68,14 @@ class InstantEngine:
         plan = SimpleNamespace(model=SimpleNamespace(vocab_size=VOCAB))
         self.pipeline = SimpleNamespace(max_model_len=CONTEXT, plan=plan)
 
-    def check_room(self):
+    def check_room(self, caller):
         pass
 
     def finish(self, request, outcome):
         pass
 
     @contextlib.contextmanager
-    def generate(self, requests, request_id):
+    def generate(self, requests, request_id, caller):
         stream = TokenStream(request_id)
         for request in requests:
             for position, token in enumerate(request.tokens[1:]):
@@ -84,7 +86,7 @@ class InstantEngine:
 
 def make_router(text):
     serving = SimpleNamespace(engine=InstantEngine(), text=text)
-    return SimpleNamespace(settings=RouterSettings("tiny"), serving=lambda: serving)
+    return SimpleNamespace(settings=RouterSettings("tiny"), serving=lambda: serving, keyring=Keyring())
 
 
 @pytest.fixture
@@ -267,7 +269,7 @@ def test_a_grpc_prompt_is_measured_before_it_is_copied(router, monkeypatch):
     calls = spy(monkeypatch, intake.Intake, "parse")
     request = router_pb2.GenerateRequest(prompt=router_pb2.Prompt(token_ids=[5] * CONTEXT))
     with pytest.raises(ApiError, match="maximum context length"):
-        asyncio.run(grpc_input.generation_from_grpc(router, request))
+        asyncio.run(grpc_input.generation_from_grpc(router, request, Caller()))
     assert not calls
 
 

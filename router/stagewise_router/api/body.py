@@ -89,7 +89,7 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, body: bytes, max_model_len: int = 0) -> Self:
         """Parse and validate a request's body, or raise a 400 that says what is wrong with it."""
-        body = _as_utf8(body)
+        body = as_utf8(body)
         _check_value_count(body, max_model_len)
         try:
             fields = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -165,7 +165,7 @@ class ModelBody(Body):
         return fields | whole if whole else fields
 
 
-def _as_utf8(body: bytes) -> bytes:
+def as_utf8(body: bytes) -> bytes:
     """Return a body in plain UTF-8. Editors and shells on Windows add a byte-order mark, or write UTF-16."""
     encoding = json.detect_encoding(body)
     try:

@@ -1,5 +1,7 @@
 """Takes a request from its bytes to a generation that is ready to run, with none of that work on the event loop."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -7,7 +9,9 @@ from typing import Generic, TypeVar
 
 from fastapi import Request
 
+from stagewise_proto.v1.journal_pb2 import Journal
 from stagewise_router.api import prompts
+from stagewise_router.api.access import http_caller
 from stagewise_router.api.body import ModelBody
 from stagewise_router.api.generation import Generation
 from stagewise_router.api.http_input import check_model, receive_body
@@ -15,9 +19,13 @@ from stagewise_router.api.ignored_fields import IgnoredFields
 from stagewise_router.api.messages import TOOL_IMAGE_FIELD, ChatFields
 from stagewise_router.api.prompt_checks import check_output_room, context_exceeded
 from stagewise_router.api.prompts import ShownImages
+from stagewise_router.api.relay.journals import damaged_journal, journal_length, parse_journal
+from stagewise_router.api.relay.resumption import resume
 from stagewise_router.api.reply import Reply
+from stagewise_router.api.reply_identity import ReplyIdentity
 from stagewise_router.api.schemas import ChatBody, CompletionBody, SamplingFields
 from stagewise_router.engine.streams import request_id
+from stagewise_router.keys.caller import Caller
 from stagewise_router.router import Router
 
 _Body = TypeVar("_Body", bound=ModelBody)
@@ -40,21 +48,39 @@ class ParsedRequest(Generic[_Result]):
 class Intake:
     """The steps that all routes share. Those that are not coroutines can be slow, so call them through `on_thread`."""
 
-    def __init__(self, router: Router, is_strict: bool) -> None:
+    def __init__(self, router: Router, is_strict: bool, caller: Caller | None = None) -> None:
         self.router = router
         self.ignored = IgnoredFields(is_strict)
+        self.caller = caller or Caller()
+
+    def for_request(self, request: Request) -> "Intake":
+        """Return the intake for one HTTP request, which works under the key that the request has."""
+        intake = copy.copy(self)  # They share `ignored`, which remembers what it has logged.
+        intake.caller = http_caller(request, self.router.keyring)
+        return intake
 
     @property
     def max_model_len(self) -> int:
         """The context length."""
         return self.router.serving().engine.pipeline.max_model_len
 
-    async def admit(self, request: Request, new_reply: Callable[[bytes, str], Awaitable[Reply]]) -> Reply:
-        """Receive a request that generates, and return the reply that `new_reply` makes from its body and its id."""
+    async def admit(
+        self, request: Request, new_reply: Callable[[bytes, ReplyIdentity], Awaitable[Reply]], has_store: bool = False
+    ) -> Reply:
+        """Receive a request that generates, and return the reply that `new_reply` makes from its body."""
         # If the ring cannot serve or the queue is full, refuse the request before any time goes into its body.
-        self.router.serving().engine.check_room()
-        async with receive_body(request) as data:
-            reply = await new_reply(data, request_id(request.headers.get("x-request-id")))
+        self.router.serving().engine.check_room(self.caller)
+        journal_bytes = journal_length(request.headers)
+        journal = None if journal_bytes is None else Journal()
+        async with receive_body(request, extra_bytes=journal_bytes or 0) as data:
+            if journal_bytes:
+                journal = await self.on_thread(journal_bytes, functools.partial(parse_journal, data[:journal_bytes]))
+                data = data[journal_bytes:]
+                if journal.stored_items and not has_store:
+                    raise damaged_journal()
+            reply = await new_reply(data, ReplyIdentity(request_id(request.headers.get("x-request-id")), journal))
+            if journal and journal_bytes:
+                await self.on_thread(journal_bytes, functools.partial(resume, reply.generation, journal))
             await reply.generation.compile_grammar()
         return reply
 
@@ -97,7 +123,7 @@ class Intake:
         if self.ignored.is_strict:
             check_output_room(longest, body.output_limit, self.max_model_len)
         headers = self.report_ignored(body, original, self._adjusted_fields(body, longest))
-        return Generation(serving, body, prepared, self.router.settings.prefix_caching), headers
+        return Generation(serving, body, prepared, self.router.settings.prefix_caching, self.caller), headers
 
     def report_ignored(
         self, body: ModelBody, original: ModelBody | None = None, adjusted: Iterable[str] = ()
@@ -133,7 +159,7 @@ class Intake:
                 raise context_exceeded(max_model_len, problem, "messages")
 
         tools = self.router.image_tools()
-        cache_salt = body.cache_salt if isinstance(body, ChatBody) else ""
+        cache_salt = self.caller.cache_salt(body.cache_salt if isinstance(body, ChatBody) else "")
         images = await tools.reader.read(list(urls.values()), cache_salt, check_tokens)
         return ShownImages(dict(zip(urls, images, strict=True)), tools.writer)
 
