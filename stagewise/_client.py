@@ -37,9 +37,9 @@ class _DirectOrProxied(httpx.BaseTransport):
     own reading of the environment fails on settings that are meant for other programs, such as a SOCKS `ALL_PROXY`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_use_proxy: bool = True) -> None:
         self._tls = ssl.create_default_context()  # It trusts the system's authorities, where httpx trusts certifi's.
-        self._proxies = urllib.request.getproxies()
+        self._proxies = urllib.request.getproxies() if may_use_proxy else {}
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         """Send the request. Its connection closes with the response, so there is nothing else to close."""
@@ -57,13 +57,13 @@ class _DirectOrProxied(httpx.BaseTransport):
 class ApiClient:
     """A client of a router, or of any other OpenAI-compatible server. Several threads may use it at once."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, may_use_proxy: bool = True) -> None:
         url = url.strip().rstrip("/").removesuffix("/v1")
         self.url = url if "://" in url else f"http://{url}"
         if api_key is None:
             api_key = _key_of_another_tool(self.url)
         check_secret(api_key, "--api-key")
-        self._transport = _DirectOrProxied()
+        self._transport = _DirectOrProxied(may_use_proxy)
         self._headers = {
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",  # Compression would hold back the chunks of a stream.

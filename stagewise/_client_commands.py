@@ -81,7 +81,8 @@ def _change_hosts(
 
     if not parse_addresses([address]):
         raise StagewiseError("ADDRESS is empty. Give a stage's HOST:PORT.")
-    ring = ApiClient(url, credentials.token or "").post(f"cluster/{action}", {"address": address})
+    # A proxy that is set for downloads must not see the cluster token.
+    ring = ApiClient(url, credentials.token or "", may_use_proxy=False).post(f"cluster/{action}", {"address": address})
     if not (isinstance(ring, dict) and {"stages", "max_model_len"} <= ring.keys()):
         raise StagewiseError(f"{url} is not a Stagewise router. Check --url.")
     for rank, stage in enumerate(ring["stages"]):

@@ -135,6 +135,19 @@ def test_loopback_and_its_key_never_go_to_the_proxy(serve, monkeypatch, stagewis
         assert _DirectOrProxied()._proxy_for(httpx.URL(f"http://{host}:8000"))
 
 
+def test_the_cluster_token_never_goes_to_the_proxy(serve, monkeypatch, stagewise):
+    ring = json.dumps({"stages": [], "max_model_len": 5})
+    direct, proxied = [], []
+
+    def recording(seen):
+        return serve(lambda request: seen.append(request.headers["Authorization"]) or request.answer(200, ring))
+
+    monkeypatch.setenv("http_proxy", recording(proxied))
+    monkeypatch.setattr("stagewise._client._is_this_machine", lambda url: False)
+    stagewise(f"cluster drain b --url {recording(direct)}", STAGEWISE_TOKEN="T")
+    assert (direct, proxied) == (["Bearer T"], [])
+
+
 def echo_key(request):
     request.answer(200, json.dumps(request.headers["Authorization"]))
 

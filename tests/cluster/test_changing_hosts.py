@@ -11,19 +11,16 @@ import psutil
 import pytest
 
 from stagewise_proto.errors import StagewiseError
-from stagewise_proto.limits import working_bytes
 from stagewise_stage.execution.runner import Runner
-from stagewise_stage.group.own_rank import OwnRank
 from stagewise_stage.rpc import stage_service
 from support import in_process, scripted, seeing, tiny
+from support.host_changes import FLAGS, ask, assert_refused
 from support.hub import Hub
 from support.processes import Process, Server, Stage, free_port, router, wait_for
-from support.reference import random_prompt
 from support.slow_link import SlowLink
 from support.streams import Streams
 from support.traffic_loop import TrafficLoop, completion_clients
 
-FLAGS = "--max-num-batched-tokens", 64, "--max-num-seqs", 8, "--kv-cache-tokens", 2048, "--speculative-tokens", 0
 LINK_SECONDS = 0.004  # With this delay the streams leave the processor mostly idle.
 
 
@@ -88,16 +85,6 @@ def hosts():
         yield hosts
 
 
-def ask(server, action, address):
-    return server.http.post(f"/cluster/{action}", json={"address": address})
-
-
-def assert_refused(server, action, address, reason):
-    response = ask(server, action, address)
-    assert response.status_code == 409, response.text
-    assert re.search(f"^Cannot {action} .*{reason}", response.json()["error"]["message"])
-
-
 def test_hosts_are_added_and_drained(hosts, model):
     server = hosts.start(model, "ab", "--regrow-after", 1, others="c", spares="x")
     with hosts.undisturbed():
@@ -131,6 +118,7 @@ def test_a_rolling_restart_of_every_stage(hosts, model):
     assert server.status()["changes"] == 6
 
 
+@pytest.mark.slow
 def test_a_ring_that_a_fault_has_shortened_grows_back_without_its_spare(hosts, model):
     server = hosts.start(model, "abc", "--split", "1,1,4", "--resplit-after", 2, "--regrow-after", 1, spares="x")
     hosts.stop("x")
@@ -156,6 +144,7 @@ def test_stages_that_the_model_needs_stop_at_once_and_requests_wait_for_them(hos
     assert "ERROR" not in server.output
 
 
+@pytest.mark.slow
 def test_when_everything_stops_together_open_requests_finish_first(hosts, model):
     server = hosts.start(model, "ab")
     expected = Streams(server).results()
@@ -168,7 +157,7 @@ def test_when_everything_stops_together_open_requests_finish_first(hosts, model)
     assert re.findall("Preparing|WARNING|ERROR", server.output) == []
 
 
-@pytest.mark.parametrize("how", ["a second signal", "a frozen router"])
+@pytest.mark.parametrize("how", ["a second signal", pytest.param("a frozen router", marks=pytest.mark.slow)])
 def test_a_stage_does_not_wait_for_ever(model, how):
     lease = 2 if how == "a frozen router" else 1000
     with Stage("--drain-timeout", 1000) as stage, router(model, [stage], "--stage-timeout", lease) as server:
@@ -180,31 +169,7 @@ def test_a_stage_does_not_wait_for_ever(model, how):
         assert stage.process.wait(20) == 0
 
 
-def test_a_drain_is_refused_if_the_others_lack_the_memory_for_the_model_or_for_an_open_request(model, monkeypatch):
-    """The stages report made-up memory, as if each had a host of its own."""
-    describe, free_bytes = OwnRank.describe_device, [2**40]
-
-    def describe_small(self, has_model):
-        device = describe(self, has_model)
-        device.id, device.free_bytes, device.held_bytes = str(id(self)), free_bytes[0], 0
-        return device
-
-    monkeypatch.setattr(OwnRank, "describe_device", describe_small)
-    with in_process.stage_servers(2) as (first, last), router(model, [first, last], "--max-num-seqs", 2) as server:
-        before = server.ready().status()
-        weights = sum(stage["weight_bytes"] for stage in before["stages"])
-        free_bytes[0] = working_bytes(False) + weights // 2
-        assert_refused(server, "drain", last, "The model does not fit")
-
-        cache = sum(stage["cache"]["bytes"] for stage in before["stages"])
-        free_bytes[0] = working_bytes(False) + weights + cache // 4
-        body = {"prompt": random_prompt(600), "max_tokens": 1400, "ignore_eos": True, "stream": True, "n": 2}
-        with server.http.stream("POST", "/v1/completions", json=body):
-            assert_refused(server, "drain", last, r"would hold only \d+ tokens a request, and an open one has")
-        server.wait_until_idle()
-        assert server.status()["changes"] == 0
-
-
+@pytest.mark.slow
 def test_all_three_apis_and_their_tool_calls_go_on(hosts, tmp_path):
     folder = scripted.build(tmp_path, {"weather?": f"Wait.{scripted.call('weather', city='Zürich')}"})
     server = hosts.start(folder, "ab", "--regrow-after", 1)

@@ -62,7 +62,7 @@ class Intake:
     @property
     def max_model_len(self) -> int:
         """The context length."""
-        return self.router.serving().engine.pipeline.max_model_len
+        return self.router.serving().engine.max_model_len
 
     async def admit(self, request: Request, new_reply: Callable[[bytes, ReplyIdentity], Awaitable[Reply]]) -> Reply:
         """Receive a request that generates, and return the reply that `new_reply` makes from its body."""

@@ -41,6 +41,7 @@ class Change:
     motive: Motive
     joining: tuple[StageHandle, ...] = ()
     leaving: tuple[StageHandle, ...] = ()
+    has_met_a_fault: bool = False  # Whether the ring has broken while this was being prepared.
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
     error: StagewiseError | None = None  # Why it was not made, once it is over.
 
@@ -82,6 +83,7 @@ class Changeover:
         """Wait until the ring should change, and all is ready for that. Cancelling this leaves the ring as it is."""
         self._regrowth.note_ring(self._members.stages, time.monotonic())
         while True:
+            self._engine.coming_limit = None
             change = self.current = self._next_change()
             if change is None:
                 await self._members.wait_for_change()
@@ -97,6 +99,22 @@ class Changeover:
                     _log.warning("Gave up %s, so the ring stays as it is. %s", change, error)
                     self.finish(change, error)
 
+    def note_fault(self, cause: str) -> None:
+        """Hold a fault of the ring against the change that was being prepared, since that may have been its cause.
+
+        A download can fill a disk, say. So a command begins again only once, and a returning host must wait anew.
+        """
+        change = self.current
+        if change is None:
+            return
+        if change.motive is Motive.RETURN:
+            self.finish(change, StagewiseError(cause))
+        elif change.has_met_a_fault:
+            error = StagewiseError(f"The ring has broken twice meanwhile: {cause}. See to that, and try again.")
+            _log.warning("Gave up %s. %s", change, error)
+            self.finish(change, error)
+        change.has_met_a_fault = True
+
     def finish(self, change: Change, error: StagewiseError | None = None) -> None:
         """Record that a change has been made, or why it has not."""
         self.current = None
@@ -106,8 +124,9 @@ class Changeover:
             for stage in change.leaving:
                 self._members.drain(stage)
         if error:
-            is_named = isinstance(error, StageFault) and error.stage in change.joining
-            culprits = [error.stage] if isinstance(error, StageFault) and is_named else change.joining
+            culprits = change.joining
+            if isinstance(error, StageFault) and error.stage in change.joining:
+                culprits = (error.stage,)
             self._regrowth.note_setback(culprits, time.monotonic())
         change.error = error
         change.is_over.set()
@@ -154,7 +173,7 @@ class Changeover:
         try:
             # A host's stages stop together, but each says so only at its next heartbeat.
             await asyncio.sleep(POLL_SECONDS)
-            while not self._engine.closing and set(self._stopping_stages()) <= set(change.leaving):
+            while not self._is_overtaken(change):
                 if preparing.done():
                     return preparing.result()
                 await asyncio.wait([preparing], timeout=POLL_SECONDS)
@@ -162,6 +181,12 @@ class Changeover:
         finally:
             preparing.cancel()
             await asyncio.gather(preparing, return_exceptions=True)
+
+    def _is_overtaken(self, change: Change) -> bool:
+        """Say whether a shutdown, a SIGTERM or a command has come that should not wait for this change."""
+        if self._engine.closing or not set(self._stopping_stages()) <= set(change.leaving):
+            return True
+        return change.motive is Motive.RETURN and bool(self.commands)
 
     async def _prepare(self, change: Change) -> Successor:
         """Return the first ring that makes this change and can be made ready, or raise the last one's error."""
@@ -174,6 +199,9 @@ class Changeover:
                 return Successor(change, lineup.stages, await while_up(lineup.stages, self._get_ready(lineup)))
             except StagewiseError as error:
                 failure = error
+                if isinstance(error, StageFault) and error.lost and error.stage in self._members.stages:
+                    # That is a fault of the ring. The Supervisor is about to hear of it, and to cancel this wait.
+                    await asyncio.sleep(self._settings.stage_timeout)
         raise failure
 
     def _lineups(self, change: Change, may_resplit: bool) -> list[Lineup[StageHandle]]:
@@ -190,18 +218,29 @@ class Changeover:
     async def _get_ready(self, lineup: Lineup[StageHandle]) -> Plan:
         """Check a lineup, and have its stages do all that they can without disturbing the ring."""
         plan = await self._cluster.plan_successor(lineup, self._engine.pipeline)
-        self._check_open_requests(plan)
+        limit = plan.longest_request(self._settings.gpu_memory_utilization)
+        is_smaller = limit < self._engine.pipeline.max_model_len
+        if is_smaller:
+            self._check_open_requests(limit)
         await get_ready(self._settings, lineup.stages, plan)
-        self._check_open_requests(plan)  # They have grown during the downloads.
+        self._engine.coming_limit = limit if is_smaller else None
+        if is_smaller:
+            await self._wait_for_long_requests(limit)
         for stage in lineup.stages:
             if stage.rank is None and stage.is_leaving:
                 raise StageFault(stage, f"{stage} has been told to stop.")
         return plan
 
-    def _check_open_requests(self, plan: Plan) -> None:
-        limit = plan.longest_request(self._settings.gpu_memory_utilization)
+    async def _wait_for_long_requests(self, limit: int) -> None:
+        """Let the requests finish that a ring with this limit might cut short. New ones are held to it already."""
+        if count := self._engine.count_outgrowing(limit):
+            _log.info("Waiting for open requests that may need more than the new ring's %d tokens: %d", limit, count)
+        while self._engine.count_outgrowing(limit):  # noqa: ASYNC110 (it is rare, so polling is simpler than an event)
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _check_open_requests(self, limit: int) -> None:
         longest = self._engine.longest_request
-        if limit < self._engine.pipeline.max_model_len and limit <= longest:
+        if limit <= longest:
             raise StagewiseError(
                 f"The new ring would hold only {limit} tokens a request, and an open one has {longest}. "
                 "Try again when that has ended, or add a host first."

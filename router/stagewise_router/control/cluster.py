@@ -48,10 +48,10 @@ class Cluster:
         """Raise a StageFault unless a stage has the ring's checkpoint."""
         await self._preflight.check_checkpoint(stage)
 
-    async def form(self, plan: Plan, previous: Pipeline | None = None) -> tuple[Pipeline, Ring]:
-        """Load the stages, allocate their caches, and open a new epoch."""
+    async def form(self, plan: Plan, previous: Pipeline | None = None, must_see: bool = False) -> tuple[Pipeline, Ring]:
+        """Load the stages, allocate their caches, and open a new epoch. With `must_see`, a planned tower must work."""
         stages = self.members.stages
-        pipeline = await while_up(stages, self._assemble(plan, previous))
+        pipeline = await while_up(stages, self._assemble(plan, previous, must_see))
         ring = self._ring = Ring(stages, self.settings.stage_timeout)
         try:
             await while_up(stages, ring.open())
@@ -60,7 +60,7 @@ class Cluster:
             raise
         return pipeline, ring
 
-    async def _assemble(self, plan: Plan, previous: Pipeline | None) -> Pipeline:
+    async def _assemble(self, plan: Plan, previous: Pipeline | None, must_see: bool) -> Pipeline:
         """Carry out a plan. If only loading shows that its drafter or tower fails or does not fit, go without that."""
         stages = self.members.stages
         may_draft = may_see = True
@@ -69,6 +69,8 @@ class Cluster:
                 return await assemble(self.settings, stages, plan, previous)
             except (DrafterFailed, TowerFailed, DoesNotFit) as error:
                 if self._is_the_tower_at_fault(plan, error):
+                    if must_see:
+                        raise StagewiseError(f"The new ring could not take images. {error}") from error
                     self.tower_choice.go_without(error)
                     may_see = False
                 elif plan.drafter:
@@ -76,7 +78,7 @@ class Cluster:
                     may_draft = False
                 else:
                     raise
-            plan = await self._preflight.make_plan(stages, plan.split, previous, may_draft, may_see)
+            plan = await self._preflight.make_plan(stages, plan.split, previous, may_draft, may_see, must_see)
 
     def _is_the_tower_at_fault(self, plan: Plan, error: StagewiseError) -> bool:
         """Say whether to give up the tower. If memory is short, a drafter that nobody named goes first."""

@@ -98,7 +98,9 @@ class HostCommands:
             raise StagewiseError(f"The router cannot use {address}: {error}") from error
 
     def _dismiss_unless_serving(self, stage: StageHandle) -> None:
-        if stage not in self._members.stages:  # A recovery may have taken it meanwhile.
+        if stage in self._members.stages:  # A recovery has taken it meanwhile, so it no longer counts as drained.
+            self._members.note_added([stage])
+        else:
             self._members.dismiss(stage)
 
     async def _carry_out(self, change: Change) -> None:

@@ -97,8 +97,9 @@ class Supervisor:
         self._engine.pause(str(change), 0, is_change=True)
         self._members.keep([*outage.broken.stages, *successor.stages])
         self._members.assign_ranks(successor.stages)
+        previous = self._engine.pipeline
         try:
-            pipeline, ring = await self._cluster.form(successor.plan, self._engine.pipeline)
+            pipeline, ring = await self._cluster.form(successor.plan, previous, must_see=bool(previous.plan.tower))
         except StagewiseError as error:
             cause = f"{change} has failed: {_cause(error)}"
             _log.error("The ring is broken: %s. Requests wait while it recovers.", cause)
@@ -120,16 +121,22 @@ class Supervisor:
         return self._new_outage()
 
     def _pause_for_early_exit(self, stage: StageHandle) -> Outage[StageHandle]:
-        """Go on without a stopping stage that could not wait for its drain. Nothing is gained by waiting for it."""
+        """Go on without a stopping stage that could not wait for its drain.
+
+        It is waited for only if the layers may not be split anew, or if a ring without it would cut requests short.
+        """
         cause = f"{stage} has stopped before its drain was ready"
         _log.warning("Requests wait, since %s. To avoid that, give it a longer --drain-timeout.", cause)
         self._engine.pause(cause, 0)
-        return self._new_outage(grace=0 if self._settings.resplit_after < math.inf else None)
+        if self._settings.resplit_after == math.inf or self._engine.coming_limit:
+            return self._new_outage()
+        return self._new_outage(grace=0)
 
     def _pause_for_fault(self, fault: StageFault, recovery: _Recovered | None) -> Outage[StageHandle]:
         """Hold a fault against the requests in flight, and return the outage that it begins or continues."""
         _log.error("The ring is broken: %s. Requests wait while it recovers.", _cause(fault))
         fault.stage.state = StageState.FAILED
+        self._changeover.note_fault(_cause(fault))
         outage = self._new_outage()
         if recovery and not self._engine.ring.results:
             broke_at_once = time.monotonic() < recovery.at + self._settings.stage_timeout

@@ -82,6 +82,7 @@ class Engine:
         self.fault: str | None = None  # Why no ring serves, while that is so.
         self.is_changing = False  # Whether that is a planned change.
         self.refusal: str | None = None  # Why new requests may not even wait, while that is so.
+        self.coming_limit: int | None = None  # A lower `max_model_len`, which a planned change is about to bring.
         self.closing = False
         self.recoveries = 0
         self.changes = 0
@@ -93,6 +94,11 @@ class Engine:
         self._recovery_deadline: asyncio.TimerHandle | None = None
 
     # The API calls these.
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a new request may have. It must fit the next ring too."""
+        return self.coming_limit or self.pipeline.max_model_len
 
     def check_room(self, caller: Caller) -> None:
         """Raise Unavailable, OverLimit or Overloaded unless a new request of this caller may join the queue.
@@ -182,6 +188,10 @@ class Engine:
         """The most tokens that an open request has so far."""
         return max((len(request.tokens) for request in self._streams), default=0)
 
+    def count_outgrowing(self, limit: int) -> int:
+        """Count the open requests that may come to have more than `limit` tokens."""
+        return sum(request.token_limit > limit for request in self._streams if not request.finish_reason)
+
     def pause(self, fault: str, seconds_ago: float, is_change: bool = False) -> None:
         """Make requests wait for a ring that stopped `seconds_ago`. They fail when the recovery timeout is over."""
         if self._recovery_deadline:  # A change that fails becomes a recovery.
@@ -212,6 +222,9 @@ class Engine:
             self.recoveries += 1
             self._metrics.recoveries.inc()
         self.is_changing = False
+        self.coming_limit = None
+        if count := self.count_outgrowing(self.max_model_len):
+            _log.warning("The new ring limits %d open requests to %d tokens each.", count, self.max_model_len)
         for request in list(self._streams):
             if not request.finish_reason and not self._shorten_to_fit(request):
                 self._fail(request, self._too_long())
@@ -331,8 +344,8 @@ class Engine:
 
     def _shorten_to_fit(self, request: Request) -> bool:
         """Limit a request to what the cache holds, which may be less after a recovery. Say whether it can go on."""
-        request.shorten(self.pipeline.max_model_len)
-        return len(request.tokens) < self.pipeline.max_model_len
+        request.shorten(self.max_model_len)
+        return len(request.tokens) < self.max_model_len
 
     def _check_room_for_images(self, requests: Sequence[Request], caller: Caller) -> None:
         """Raise Overloaded if images fill their memory, unless the caller's key has less than an equal share of it."""
@@ -353,7 +366,7 @@ class Engine:
         return bool(request.images) and self.pipeline.plan.tower is None
 
     def _too_long(self) -> Unavailable:
-        limit = self.pipeline.max_model_len
+        limit = self.max_model_len
         return Unavailable(
             f"A stage was lost, and the rest hold only {limit} tokens a request. Shorten it, or add hosts."
         )
