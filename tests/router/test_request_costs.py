@@ -67,6 +67,7 @@ class InstantEngine:
         self.scheduler = make_scheduler(tokens=256, sequences=64, pages=4096)
         plan = SimpleNamespace(model=SimpleNamespace(vocab_size=VOCAB))
         self.pipeline = SimpleNamespace(max_model_len=CONTEXT, plan=plan)
+        self.max_model_len = CONTEXT
 
     def check_room(self, caller):
         pass
