@@ -100,7 +100,7 @@ def complete(router, monkeypatch):
     """A coroutine function that posts a body to /v1/completions, in this process."""
 
     @contextlib.asynccontextmanager
-    async def receive_body(request):
+    async def receive_body(request, extra_bytes=0):
         yield await request.body()
 
     monkeypatch.setattr(intake, "receive_body", receive_body)
