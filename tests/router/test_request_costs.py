@@ -67,6 +67,7 @@ class InstantEngine:
         self.scheduler = make_scheduler(tokens=256, sequences=64, pages=4096)
         plan = SimpleNamespace(model=SimpleNamespace(vocab_size=VOCAB))
         self.pipeline = SimpleNamespace(max_model_len=CONTEXT, plan=plan)
+        self.max_model_len = CONTEXT
 
     def check_room(self, caller):
         pass
@@ -99,7 +100,7 @@ def complete(router, monkeypatch):
     """A coroutine function that posts a body to /v1/completions, in this process."""
 
     @contextlib.asynccontextmanager
-    async def receive_body(request):
+    async def receive_body(request, extra_bytes=0):
         yield await request.body()
 
     monkeypatch.setattr(intake, "receive_body", receive_body)
