@@ -19,7 +19,7 @@ from support.hub import Hub
 from support.processes import Process, Server, Stage, free_port, router, wait_for
 from support.slow_link import SlowLink
 from support.streams import Streams
-from support.traffic_loop import TrafficLoop, completion_clients
+from support.traffic_loop import TOOL_SCRIPTS, TrafficLoop, completion_clients, tool_call_clients
 
 LINK_SECONDS = 0.004  # With this delay the streams leave the processor mostly idle.
 
@@ -171,27 +171,9 @@ def test_a_stage_does_not_wait_for_ever(model, how):
 
 @pytest.mark.slow
 def test_all_three_apis_and_their_tool_calls_go_on(hosts, tmp_path):
-    folder = scripted.build(tmp_path, {"weather?": f"Wait.{scripted.call('weather', city='Zürich')}"})
+    folder = scripted.build(tmp_path, TOOL_SCRIPTS)
     server = hosts.start(folder, "ab", "--regrow-after", 1)
-    messages, schema = [{"role": "user", "content": "weather?"}], {"type": "object"}
-    function = {"name": "weather", "parameters": schema}
-    bodies = {
-        "chat/completions": {"messages": messages, "tools": [{"type": "function", "function": function}]},
-        "responses": {"input": messages, "tools": [{"type": "function"} | function]},
-        "messages": {"messages": messages, "tools": [{"name": "weather", "input_schema": schema}], "max_tokens": 200},
-    }
-
-    def read(route):
-        """Return the kinds of a stream's events in order, and all the text that they carry, by field."""
-        response = server.http.post(f"/v1/{route}", json=bodies[route] | {"stream": True, "temperature": 0})
-        assert response.status_code == 200, response.text
-        texts = {}
-        fields = "reasoning|content|text|delta|name|arguments|partial_json|finish_reason|stop_reason|status|message"
-        for field, text in re.findall(rf'"({fields})": ?("(?:[^"\\]|\\.)*")', response.text):
-            texts[field] = texts.get(field, "") + json.loads(text)
-        return list(dict.fromkeys(re.findall(r"event: (.*)", response.text))), texts
-
-    with hosts.undisturbed([lambda route=route: read(route) for route in bodies]) as traffic:
+    with hosts.undisturbed(tool_call_clients(server)) as traffic:
         assert hosts.change("drain", "a") == "b"
         assert hosts.change("add", "a") == "ab"
         hosts.stop("b")

@@ -1,12 +1,16 @@
 """Clients that send the same requests over and over, for tests that change the ring under them."""
 
+import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from support import scripted
 from support.processes import wait_for
 from support.streams import BODIES, Stream
 
+TOOL_SCRIPTS = {"weather?": f"Wait.{scripted.call('weather', city='Zürich')}"}
 # The unseeded stream has no text to compare, so only its length is.
 _SHORT = [body | {"max_tokens": 40} for body in BODIES[:3]]
 _UNSEEDED = {name: value for name, value in _SHORT[1].items() if name != "seed"}
@@ -20,6 +24,29 @@ def completion_clients(server):
         return len(tokens)
 
     return [*(lambda body=body: Stream(server, body).read() for body in _SHORT), unseeded]
+
+
+def tool_call_clients(server):
+    """Return a client for each API, to which a model with `TOOL_SCRIPTS` streams reasoning, text and a call."""
+    messages, schema = [{"role": "user", "content": "weather?"}], {"type": "object"}
+    function = {"name": "weather", "parameters": schema}
+    bodies = {
+        "chat/completions": {"messages": messages, "tools": [{"type": "function", "function": function}]},
+        "responses": {"input": messages, "tools": [{"type": "function"} | function]},
+        "messages": {"messages": messages, "tools": [{"name": "weather", "input_schema": schema}], "max_tokens": 200},
+    }
+
+    def read(route):
+        """Return the kinds of a stream's events in order, and all the text that they carry, by field."""
+        response = server.http.post(f"/v1/{route}", json=bodies[route] | {"stream": True, "temperature": 0})
+        assert response.status_code == 200, response.text
+        texts = {}
+        fields = "reasoning|content|text|delta|name|arguments|partial_json|finish_reason|stop_reason|status|message"
+        for field, text in re.findall(rf'"({fields})": ?("(?:[^"\\]|\\.)*")', response.text):
+            texts[field] = texts.get(field, "") + json.loads(text)
+        return list(dict.fromkeys(re.findall(r"event: (?!ping)(.*)", response.text))), texts
+
+    return [lambda route=route: read(route) for route in bodies]
 
 
 class TrafficLoop:
@@ -36,7 +63,7 @@ class TrafficLoop:
         self._loops = [
             self._pool.submit(self._repeat, *each) for each in zip(self._clients, self.expected, strict=True)
         ]
-        wait_for(lambda: self._server.status()["requests"]["running"])
+        wait_for(self._is_busy)
         return self
 
     def __exit__(self, error, *_):
@@ -49,6 +76,12 @@ class TrafficLoop:
     def open_at(self, moment):
         """Count the finished requests that were open at a moment, given by `time.time`."""
         return sum(began < moment < ended for began, ended in self._spans)
+
+    def _is_busy(self):
+        status = self._server.status()
+        if "routers" in status:
+            return any(each["own_requests"] for each in status["routers"])
+        return status["requests"]["running"]
 
     def _repeat(self, client, expected):
         while not self._stopping.is_set():
