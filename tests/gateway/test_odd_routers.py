@@ -69,10 +69,10 @@ def shared():
 def ask(shared):
     """Give both routers a script, and return the gateway's response to one request."""
 
-    def ask(script):
+    def ask(script, path="/v1/completions"):
         for each in shared.routers:
             each.script = script
-        return shared.http.post("/v1/completions", json={"prompt": "a"})
+        return shared.http.post(path, json={"prompt": "a"})
 
     for each in shared.routers:
         each.report |= {"state": "serving", "models": ["m"]}
@@ -101,6 +101,25 @@ def test_a_draining_router_keeps_a_stream_that_no_other_accepts(ask, status):
 
     assert ask(script).text == "ab"
     assert set(refusals) == {b"st"}
+
+
+def test_a_stream_moves_to_a_router_that_lacked_its_stored_response(ask):
+    attempts = []
+
+    def script(router, journal):
+        attempts.append(journal)
+        if len(attempts) == 1:
+            yield 404
+        elif journal:
+            yield HEAD + token(b" moved") + END
+        else:
+            yield HEAD + token(b"it")
+            router.report["state"] = "draining"
+            deadline = time.monotonic() + 10
+            yield from notes_until(lambda: time.monotonic() > deadline)
+            yield token(b" stayed") + END
+
+    assert ask(script, "/v1/responses").text == "it moved"
 
 
 def test_a_resumed_stream_waits_for_room(ask):

@@ -41,7 +41,6 @@ class Exchange:
         self._itinerary = Itinerary(recovery_timeout)
         self._answer: PlainAnswer | None = None  # One that is the client's, whatever its status.
         self._refusal: PlainAnswer | None = None  # It is the client's if no other router does better.
-        self._is_searching = False  # Whether the request names something that only one router has.
 
     async def run(self) -> None:
         """Send the client the reply, or the reason why there is none."""
@@ -69,8 +68,7 @@ class Exchange:
             replicas = self._fleet.of_model(self._outline.model)
             if candidates := self._itinerary.candidates(replicas):
                 return self._choose(candidates)
-            # A router that is down has lost its store, so a search need not wait for it.
-            if not self._itinerary.is_worth_waiting(replicas, only_if_up=self._is_searching):
+            if not self._itinerary.is_worth_waiting(replicas):
                 return None
             await self._reply.keep_alive()
             await self._fleet.wait_for_probe()
@@ -100,7 +98,8 @@ class Exchange:
     async def _relay(self, leg: Leg) -> Leg | None:
         """Pass on a router's frames, and close its leg. If another router has taken over, return the leg to that."""
         self._reply.start_attempt(leg.cors_headers)
-        self._refusal, self._is_searching = None, False
+        self._itinerary.note_acceptance()
+        self._refusal = None
         with closing(leg):
             try:
                 while self._take_frames(leg, await leg.read()):
@@ -147,12 +146,10 @@ class Exchange:
         elif was_accepted or answer.status in _UNAVAILABLE:
             self._itinerary.note_refusal(leg)
         elif answer.is_about_the_store(self._request.path):
-            self._itinerary.note_refusal(leg, doubt=False)
-            self._is_searching = True
+            self._itinerary.note_miss(leg)
         elif answer.status == HTTPStatus.UNAUTHORIZED and self._outline.model is None:
             # A request for a stored response names no model, and only another model's routers may know its key.
-            self._itinerary.note_refusal(leg, doubt=False)
-            self._is_searching = True
+            self._itinerary.note_miss(leg)
             answer = self._refusal or answer
         else:
             self._answer = answer

@@ -20,6 +20,7 @@ class Itinerary:
         self._recovery_timeout = recovery_timeout
         self._last_progress = time.monotonic()
         self._refusals: dict[Replica, int] = {}  # The period in which each has refused. In the next, it may not.
+        self._misses: set[Replica] = set()  # Those that lack the stored response for which the request is searching.
         self._busy_until: dict[Replica, float] = {}
         self._lost_routers: list[str] = []  # The id of the router, for each attempt that was lost.
         self._has_left_a_broken_ring = False
@@ -35,12 +36,14 @@ class Itinerary:
         serving = [replica for replica in willing if replica.state is ReplicaState.SERVING]
         return serving or [replica for replica in willing if replica.state is ReplicaState.RECOVERING]
 
-    def is_worth_waiting(self, replicas: Sequence[Replica], only_if_up: bool) -> bool:
+    def is_worth_waiting(self, replicas: Sequence[Replica]) -> bool:
         """Say whether some router may yet become a candidate within the recovery timeout."""
         now = time.monotonic()
         if any(replica.is_doubted for replica in replicas):
             return True
-        if only_if_up or now > self._last_progress + self._recovery_timeout:
+        if self._misses:  # A router that is down has lost its store, so a search need not wait for it.
+            return False
+        if now > self._last_progress + self._recovery_timeout:
             return False
         hopeful = (replica for replica in replicas if not self._has_refused(replica))
         return any(now < replica.last_served + self._recovery_timeout for replica in hopeful)
@@ -57,6 +60,10 @@ class Itinerary:
         if state is ReplicaState.RECOVERING:
             self._has_left_a_broken_ring = True
 
+    def note_acceptance(self) -> None:
+        """Note that a router has taken the request. Any other can now resume it: the journal has its stored items."""
+        self._misses.clear()
+
     def note_progress(self, has_tokens: bool) -> None:
         """Note that the present router is working on the request."""
         self._last_progress = time.monotonic()
@@ -64,11 +71,14 @@ class Itinerary:
             self._lost_routers.clear()
             self._has_left_a_broken_ring = False
 
-    def note_refusal(self, leg: Leg, doubt: bool = True) -> None:
-        """Note that a router will not take the request. With `doubt`, a probe finds out whether it is shutting down."""
+    def note_refusal(self, leg: Leg) -> None:
+        """Note that a router will not take the request. A probe then finds out whether it is shutting down."""
         self._refusals[leg.replica] = leg.period
-        if doubt:
-            leg.replica.doubt()
+        leg.replica.doubt()
+
+    def note_miss(self, leg: Leg) -> None:
+        """Note that a router does not have the stored response that the request names."""
+        self._misses.add(leg.replica)
 
     def note_busy(self, leg: Leg) -> None:
         """Note that a router has no room for the request now."""
@@ -91,4 +101,4 @@ class Itinerary:
             raise ApiError(message, 502)
 
     def _has_refused(self, replica: Replica) -> bool:
-        return self._refusals.get(replica) == replica.period
+        return replica in self._misses or self._refusals.get(replica) == replica.period
