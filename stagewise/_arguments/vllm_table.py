@@ -318,7 +318,7 @@ _REFUSED: Final = {
         unless={"nnodes": "1", "node-rank": "0"},
     ),
     **_refused(
-        "a server holds one copy of the model, so start one server for each copy",
+        "a server holds one copy of the model, so start one for each copy, behind `stagewise gateway`",
         switches="data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb",
         values="data-parallel-rank data-parallel-start-rank",
         unless={"data-parallel-size": "1", "data-parallel-size-local": "1"},
