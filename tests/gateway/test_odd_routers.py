@@ -122,12 +122,13 @@ def test_a_stream_moves_to_a_router_that_lacked_its_stored_response(ask):
     assert ask(script, "/v1/responses").text == "it moved"
 
 
-def test_a_resumed_stream_waits_for_room(ask):
+@pytest.mark.parametrize("status", [429, 502])
+def test_a_resumed_stream_asks_again_if_no_router_has_room_or_can_be_reached(ask, status):
     attempts = []
 
     def script(router, journal):
         attempts.append(journal)
-        yield [HEAD + token(b"a"), 429, 429, HEAD + token(b"b") + END][len(attempts) - 1]
+        yield [HEAD + token(b"a"), status, status, HEAD + token(b"b") + END][len(attempts) - 1]
 
     assert ask(script).text.replace(": keep-alive\n\n", "") == "ab"
 

@@ -21,7 +21,7 @@ research:
     - 'hush#new'  # since May
   max_concurrent_requests: 8
   tokens-per-minute: 200_000
-  cache_group: lab
+  shared_cache: lab
 équipe-2: {secrets: 0123}
 """
 KEYS = [NamedKey("research", ("hush-old", "hush#new"), 8, 200_000, "lab"), NamedKey("équipe-2", ("0123",))]
@@ -71,7 +71,7 @@ def test_a_file_is_read_however_it_was_saved(content):
         ("a: {secrets: hush}\nb: {secrets: hush}\n", "line 2: This key has a secret of an earlier key"),
         ("hush: {secrets: x}\nb: {secrets: hush}\n", "line 1: This name is also a secret"),
         ('"hush\\n": {secrets: x}\n', "line 1: A name must have"),
-        ("a: {secrets: x, cache_group: ''}\n", "line 1: A name must have"),
+        ("a: {secrets: x, shared_cache: ''}\n", "line 1: A name must have"),
         *((f"a:\n  secrets: x\n  tokens_per_minute: {limit}\n", "line 3: A limit must be") for limit in
           ("0", "-1", "1.000", "1,000", "10k", "", "true", "hush", "9" * 400)),
     ],
@@ -185,7 +185,7 @@ def test_a_key_that_is_removed_and_put_back_keeps_its_use(path):
 
 
 def test_no_requested_salt_reaches_the_cache_of_another_key(path):
-    path.write_text("a: {secrets: s1}\nb: {secrets: s2, cache_group: a}\nc: {secrets: s3, cache_group: a}")
+    path.write_text("a: {secrets: s1}\nb: {secrets: s2, shared_cache: a}\nc: {secrets: s3, shared_cache: a}")
     keyring = Keyring(["f1", "f2"], path)
     a, b, c, flag, other_flag = (keyring.identify([secret]) for secret in ("s1", "s2", "s3", "f1", "f2"))
     assert (b.cache_salt("x"), flag.cache_salt("x")) == (c.cache_salt("x"), other_flag.cache_salt("x"))

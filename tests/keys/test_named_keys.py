@@ -24,8 +24,8 @@ HELLO = [{"role": "user", "content": "hello"}]
 SLOTS, QUEUE = 4, 6
 KEYS = {
     **{name: {} for name in ("alice", "bob", "rotating", "leaving", "flood", "modest", "counted")},
-    "lab-1": {"cache_group": "lab"},
-    "lab-2": {"cache_group": "lab"},
+    "lab-1": {"shared_cache": "lab"},
+    "lab-2": {"shared_cache": "lab"},
     "pair": {"max_concurrent_requests": 2},
     "spent": {"tokens_per_minute": 10},
     "brisk": {"tokens_per_minute": 600},

@@ -17,8 +17,8 @@ from stagewise_router.gateway.replica import Replica, ReplicaState
 from stagewise_router.gateway.replica_choice import choose
 
 _log = logging.getLogger(__name__)
-# A proxy in front of a router answers with the first or the last of these while that router is away.
-_UNAVAILABLE = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT
+# A proxy in front of a router answers with these while that router is away.
+_PROXY_ERRORS = HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT
 
 
 class Exchange:
@@ -141,9 +141,11 @@ class Exchange:
     def _take_plain_answer(self, leg: Leg, answer: PlainAnswer) -> None:
         """Decide whether an answer is the client's, or whether another router may do better."""
         was_accepted = bool(self._reply.journal)
-        if was_accepted and answer.status == HTTPStatus.TOO_MANY_REQUESTS:
+        if answer.status in _PROXY_ERRORS:
+            self._itinerary.note_unreachable(leg)
+        elif was_accepted and answer.status == HTTPStatus.TOO_MANY_REQUESTS:
             self._itinerary.note_busy(leg)
-        elif was_accepted or answer.status in _UNAVAILABLE:
+        elif was_accepted or answer.status == HTTPStatus.SERVICE_UNAVAILABLE:
             self._itinerary.note_refusal(leg)
         elif answer.is_about_the_store(self._request.path):
             self._itinerary.note_miss(leg)

@@ -29,5 +29,5 @@ class Caller:
     def cache_salt(self, requested_salt: str) -> str:
         """Return the salt under which its request is cached. No requested salt gives that of another key or group."""
         key = self.account.key
-        scope = f"group {key.cache_group}" if key.cache_group else f"key {key.name}"
+        scope = f"group {key.shared_cache}" if key.shared_cache else f"key {key.name}"
         return f"{scope}\n{requested_salt}"

@@ -13,7 +13,7 @@ import yaml
 
 from stagewise_proto.errors import StagewiseError
 
-_FIELDS: Final = "secrets", "max_concurrent_requests", "tokens_per_minute", "cache_group"
+_FIELDS: Final = "secrets", "max_concurrent_requests", "tokens_per_minute", "shared_cache"
 _NAME: Final = re.compile(r"[\w.@+-]{1,64}")  # Safe in a log line, a metric's label and a cache salt.
 _SECRET: Final = re.compile(r"[!-+\--~]+")  # Printable ASCII, but for the space and the comma.
 _LIMIT: Final = re.compile(r"[1-9](_?[0-9]){0,14}")
@@ -29,7 +29,7 @@ class NamedKey:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     max_concurrent_requests: int | None = None
     tokens_per_minute: int | None = None
-    cache_group: str | None = None  # Keys of the same group share cached prefixes.
+    shared_cache: str | None = None  # Keys that have the same name here share cached prefixes.
 
 
 class _Mistake(Exception):
@@ -110,7 +110,7 @@ def _key(name_node: yaml.Node, body: yaml.Node) -> NamedKey:
         _secrets(fields["secrets"]),
         _limit(fields.get("max_concurrent_requests")),
         _limit(fields.get("tokens_per_minute")),
-        _name(fields["cache_group"]) if "cache_group" in fields else None,
+        _name(fields["shared_cache"]) if "shared_cache" in fields else None,
     )
 
 
