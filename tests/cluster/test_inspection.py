@@ -21,6 +21,7 @@ from stagewise_proto.v1 import stage_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterStub
 from stagewise_router.telemetry import trips
 from support import tiny
+from support.metric_names import OF_A_GATEWAY, OF_KEYS, documented_names, names_of
 from support.processes import Process, Stage, free_port, router, wait_for
 from support.programs import ROOT, program
 from support.reference import random_prompt, token_ids
@@ -161,10 +162,8 @@ def test_stages_and_router_count_the_same_and_the_reference_lists_every_metric(c
     assert value(ours, "stagewise_ring_seconds_total", rank="1", phase="compute") == pytest.approx(
         value(last, "stagewise_stage_seconds_total", phase="compute")
     )
-    names = {
-        f.name + "_total" * (f.type == "counter") for page in pages for f in page if not f.name.endswith("_created")
-    }
-    assert names == set(re.findall(r"`((?:vllm:|stagewise_)\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    names = names_of(family for page in pages for family in page)
+    assert names == documented_names() - documented_names(OF_A_GATEWAY) - documented_names(OF_KEYS)
 
 
 def test_status_names_a_slow_link_and_then_a_dead_stage(model, stages):

@@ -12,6 +12,7 @@ import pytest
 from stagewise_proto.errors import StagewiseError
 from stagewise_router.api.relay.relay_frames import JOURNAL_HEADER
 from stagewise_router.gateway.gateway_settings import parse_router_urls
+from support.metric_names import OF_A_GATEWAY, documented_names, served_names
 from support.processes import COMMAND, cached_tokens, free_port, gateway, router, wait_for
 
 KEY, OTHER_KEY, ORIGIN = "first-key", "second-key", "https://chat.example"
@@ -105,6 +106,7 @@ def test_each_turn_goes_to_the_replica_that_has_its_prefix(server):
             messages.append({"role": "assistant", "content": "Yes."})
     metrics = server.http.get("/metrics").text
     assert all(f'stagewise_gateway_requests_total{{router="{each.url}"}}' in metrics for each in server.replicas)
+    assert served_names(server, OF_A_GATEWAY) == documented_names(OF_A_GATEWAY)
 
 
 def test_a_stored_response_is_found_on_whichever_replica_has_it(server):

@@ -9,6 +9,7 @@ import pytest
 
 from stagewise_router.engine import engine
 from stagewise_router.engine.streams import GenerationFailed, Overloaded, Unavailable
+from stagewise_router.keys.caller import Caller
 from stagewise_router.requests.prompt_images import ImageRun, PromptImage
 from stagewise_router.requests.request import Request
 from stagewise_router.requests.sampling_params import SamplingParams
@@ -46,7 +47,10 @@ def open_requests(driver):
 def test_an_image_is_blamed_for_three_losses_of_the_first_stage_but_not_of_another(code, is_blamed):
     async def run():
         driver = new_engine(new_ring(code))
-        with driver.generate([request_with(b"cat")], "a") as stream, driver.generate([request_with()], "b"):
+        with (
+            driver.generate([request_with(b"cat")], "a", Caller()) as stream,
+            driver.generate([request_with()], "b", Caller()),
+        ):
             for _ in range(3):
                 assert open_requests(driver) == 2
                 await asyncio.sleep(0)  # The job runs until it has failed.
@@ -65,13 +69,16 @@ def test_a_new_ring_without_a_tower_ends_only_the_requests_with_images():
     async def run():
         driver, text = new_engine(new_ring()), request_with()
         blind = mock.Mock(max_model_len=100, **{"plan.limits": replace(LIMITS, image_tokens=0), "plan.tower": None})
-        with driver.generate([request_with(b"cat")], "a") as stream, driver.generate([text], "b"):
+        with driver.generate([request_with(b"cat")], "a", Caller()) as stream, driver.generate([text], "b", Caller()):
             driver.pause("a stage is lost", 0)
             driver.resume(blind, new_ring())
             assert (driver.scheduler.running, driver.scheduler.waiting) == ([text], 0)
             with pytest.raises(Unavailable, match="cannot run the vision tower"):
                 await stream.take()
-        with pytest.raises(Unavailable, match="cannot run the vision"), driver.generate([request_with(b"dog")], "c"):
+        with (
+            pytest.raises(Unavailable, match="cannot run the vision"),
+            driver.generate([request_with(b"dog")], "c", Caller()),
+        ):
             pass
 
     asyncio.run(run())
@@ -82,11 +89,17 @@ def test_the_files_of_open_requests_are_limited_and_choices_share_theirs(monkeyp
 
     async def run():
         driver, first = new_engine(new_ring()), request_with(b"cat", b"dog")
-        with driver.generate([first, first.sibling(1)], "a"), driver.generate([request_with()], "b"):
-            with pytest.raises(Overloaded, match="images of open"), driver.generate([request_with(b"x")], "c"):
+        with (
+            driver.generate([first, first.sibling(1)], "a", Caller()),
+            driver.generate([request_with()], "b", Caller()),
+        ):
+            with (
+                pytest.raises(Overloaded, match="images of open"),
+                driver.generate([request_with(b"x")], "c", Caller()),
+            ):
                 pass
             assert open_requests(driver) == 3
-        with driver.generate([request_with(b"x")], "d"):
+        with driver.generate([request_with(b"x")], "d", Caller()):
             assert open_requests(driver) == 1
 
     asyncio.run(run())

@@ -17,6 +17,7 @@ from stagewise_proto.v1 import router_pb2 as pb
 from stagewise_proto.v1.router_pb2_grpc import RouterStub
 from support import drawings, seeing
 from support.image_chat import QUESTION, encoded_images
+from support.metric_names import OF_KEYS, documented_names, served_names
 from support.processes import cached_tokens, router, wait_for
 from support.reference import random_prompt, token_ids
 
@@ -205,6 +206,7 @@ def test_logs_and_metrics_name_the_key_and_count_a_prompt_once(server):
     assert counted == [7, 6]
     assert metric(server, "stagewise_key_requests_total", key="counted", outcome="length") == 2
     server.said(r"Request .*outcome=length .* key=counted\n")
+    assert served_names(server, OF_KEYS) == documented_names(OF_KEYS)
 
 
 def test_concurrent_requests_are_limited_and_a_client_that_leaves_frees_its_place(server, stages):

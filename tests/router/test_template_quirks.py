@@ -204,7 +204,8 @@ def test_a_model_is_not_asked_for_a_syntax_that_no_parser_reads(render):
     rendered = render("unknown syntax", ASK, calling(), result(), tools=TOOLS)
     assert "<do>" not in rendered
     assert rendered.count("Tells the tide.") == 1
-    assert "<do>" in render("unknown syntax", ASK, calling(), result(), tools=TOOLS, tool_choice="none")
+    assert "<do>" in render("unknown syntax", ASK, calling(), result())
+    assert render("unknown syntax", ASK, calling(), result(), tools=TOOLS, tool_choice="none") == rendered
 
 
 def test_gpt_oss_gets_a_default_among_numbers_and_results_as_they_are(render):
