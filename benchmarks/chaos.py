@@ -128,7 +128,9 @@ def main() -> None:
         leaked = count_leaked_pages(cluster)
         memory_of_first_part = list(memory)
 
-        turns = itertools.chain([faults.resplit], in_rounds(faults, [faults.killed_router, faults.drained_router]))
+        # A new router must come before the new split. The old one would make hosts that failed so often wait an hour.
+        of_routers = in_rounds(faults, [faults.killed_router, faults.drained_router])
+        turns = itertools.chain([faults.killed_router, faults.resplit], of_routers)
         inject_all(itertools.islice(turns, args.faults - first_count), 60 * (1 - _FIRST_PART) * args.minutes)
         leaked += count_leaked_pages(cluster)
         moves = re.findall(r'moves_total\{reason="(\w+)"\} (\d+)', cluster.http.get("/metrics").text)
