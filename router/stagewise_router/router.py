@@ -162,7 +162,12 @@ class Router:
         if self._serving:
             engine = self._serving.engine
             requests = engine.scheduler.waiting + len(engine.scheduler.running)
-            state = "draining" if engine.closing else "recovering" if engine.fault else "serving"
+            if engine.closing:
+                state = "draining"
+            elif engine.fault:  # To a gateway, a planned change and a failed recovery are both this.
+                state = "recovering"
+            else:
+                state = "serving"
         return {"id": self._id, "models": self.settings.model_names, "state": state, "requests": requests}
 
     def _prepare_for_images(self, text: ModelText) -> None:

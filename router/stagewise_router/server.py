@@ -18,7 +18,7 @@ from stagewise_router.api.app import create_app
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.descriptors import fit_to_descriptors
-from stagewise_router.api.connections.http_server import HttpServer
+from stagewise_router.api.connections.http_server import HttpServer, listening_url
 from stagewise_router.api.connections.rpc_guard import RpcGuard
 from stagewise_router.control.stop_signals import STOP_SECONDS, STOP_STEP_SECONDS, StopSignals
 from stagewise_router.control.watchdog import Watchdog
@@ -110,7 +110,9 @@ async def _serve(
                 await router.drain()
                 await together([http_server.drain(), rpc_guard.drain()])
 
-    work = asyncio.create_task(_run_router(router, stages, bodies, _url(settings, listener)))
+    work = asyncio.create_task(
+        _run_router(router, stages, bodies, listening_url(settings.host, listener, settings.ssl_certfile))
+    )
     drained = asyncio.create_task(drain_on_sigterm())
     told_to_stop = asyncio.create_task(signals.stop.wait())
     watching_keys = asyncio.create_task(router.keyring.watch())
@@ -139,13 +141,6 @@ async def _cancel_other_tasks() -> None:
     for task in tasks:
         task.cancel()
     await _briefly(asyncio.gather(*tasks, return_exceptions=True))
-
-
-def _url(settings: RouterSettings, listener: socket.socket) -> str:
-    """Return the API's URL. The port is the socket's, since --port may be 0."""
-    scheme = "https" if settings.ssl_certfile else "http"
-    _, port, *_ = listener.getsockname()
-    return f"{scheme}://{Address(settings.host, port)}"
 
 
 async def _keep_stages_running(stages: StageSupplier) -> NoReturn:

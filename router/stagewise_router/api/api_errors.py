@@ -39,6 +39,11 @@ class ApiError(Exception):
         return JSONResponse(body or self.body, self.status, self.headers)
 
 
+def unavailable(message: str) -> ApiError:
+    """Return the error for a request that cannot be served now, but may be later or elsewhere."""
+    return ApiError(message, 503, code="unavailable")
+
+
 # These need handlers of their own. Starlette raises again whatever reaches the handler for `Exception`.
 EXPECTED_ERRORS = (
     ApiError,
@@ -63,7 +68,7 @@ def translate(error: Exception) -> ApiError:
         case GrammarError():
             return ApiError(str(error), param="response_format")
         case Unavailable():
-            return ApiError(str(error), 503, code="unavailable")
+            return unavailable(str(error))
         case Overloaded() | TooManyImageBytes():
             return ApiError(str(error), 429, code="rate_limit_exceeded")
         case OverLimit():

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack, closing
 from http import HTTPStatus
 
-from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.api_errors import ApiError, unavailable
 from stagewise_router.api.relay.relay_frames import FrameKind
 from stagewise_router.gateway.client_reply import ClientReply
 from stagewise_router.gateway.fleet import Fleet
@@ -117,7 +117,7 @@ class Exchange:
         for kind, payload in frames:
             if kind == FrameKind.GIVE_UP:
                 self._itinerary.note_refusal(leg)
-                self._refusal = PlainAnswer.of_error(_unavailable(payload.decode()), self._request.path)
+                self._refusal = PlainAnswer.of_error(unavailable(payload.decode()), self._request.path)
                 self._note_move(leg, "gave_up")
                 return False
             self._reply.take(kind, payload)
@@ -165,14 +165,10 @@ class Exchange:
     def _note_move(self, leg: Leg, reason: str) -> None:
         """Note that a router has not finished the request, and raise an error if no other can."""
         if not self._reply.is_resumable:
-            raise _unavailable("Its router was lost, and the reply is too large to resume. Ask for fewer logprobs.")
+            raise unavailable("Its router was lost, and the reply is too large to resume. Ask for fewer logprobs.")
         self._metrics.moves.labels(reason).inc()
         facts = {"request_id": self._request.id, "router": leg.replica.url, "reason": str(reason)}
         _log.info("Moving a request", extra={"facts": facts})
 
     def _no_router(self) -> ApiError:
-        return _unavailable(f"No router can serve the model. {self._fleet.describe(self._outline.model)}")
-
-
-def _unavailable(message: str) -> ApiError:
-    return ApiError(message, HTTPStatus.SERVICE_UNAVAILABLE, code="unavailable")
+        return unavailable(f"No router can serve the model. {self._fleet.describe(self._outline.model)}")

@@ -9,7 +9,7 @@ from typing import NoReturn
 import aiohttp
 
 from stagewise_proto.channels import is_ip
-from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.api_errors import ApiError, unavailable
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.control.discovery import resolve
 from stagewise_router.gateway.gateway_settings import GatewaySettings, RouterUrl
@@ -68,7 +68,7 @@ class Fleet:
         """Return the name of the model that a request asks for, which is the only one if it gives none."""
         names = sorted({replica.models[0] for replica in self.of_model(None)})
         if not names:
-            raise ApiError(f"No router has answered the gateway. {self.describe()}", 503, code="unavailable")
+            raise unavailable(f"No router has answered the gateway. {self.describe()}")
         listing = ", ".join(map(repr, names))
         if name is None and len(names) > 1:
             raise ApiError(f"Several models are served here. Set model to one of {listing}.", param="model")
@@ -82,7 +82,10 @@ class Fleet:
     def describe(self, model: str | None = None) -> str:
         """Say in whole sentences how each router is, or each of one model."""
         replicas = self.of_model(model) if model else self.replicas
-        sentences = [f"{each.url} is {each.state}{each.problem and f' ({each.problem})'}." for each in replicas]
+        sentences = []
+        for replica in replicas:
+            cause = f" ({replica.problem})" if replica.problem else ""
+            sentences.append(f"{replica.url} is {replica.state}{cause}.")
         return " ".join(sentences) or "No name in --router is in DNS."
 
     async def wait_for_probe(self) -> None:

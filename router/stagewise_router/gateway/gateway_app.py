@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from stagewise_proto import VERSION
 from stagewise_router.api.anthropic.anthropic_errors import error_response
-from stagewise_router.api.api_errors import ApiError
+from stagewise_router.api.api_errors import ApiError, unavailable
 from stagewise_router.api.connections.body_budget import BodyBudget
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.responding import until_disconnect
@@ -36,7 +36,7 @@ _MODELS_PATH = "/v1/models"
 # Nothing else is passed on. A router takes the gateway for a local caller if they share a host, and trusts it more.
 _API_PREFIX = "/v1/"
 _OTHER_API_PATHS = "/tokenize", "/detokenize"
-_MOST_BYTES_ON_LOOP = 64 << 10  # Outlining such a body takes under a millisecond.
+_MOST_BYTES_ON_LOOP = 64 << 10  # A larger body is outlined on a thread, so that streams go on meanwhile.
 
 
 class GatewayApp:
@@ -108,7 +108,7 @@ class GatewayApp:
         asked = await asyncio.gather(*(self._ask_any(replicas, request) for replicas in by_model.values()))
         answers = [answer for answer in asked if answer]
         if not answers:
-            raise ApiError(f"No router is serving. {self._fleet.describe()}", 503, code="unavailable")
+            raise unavailable(f"No router is serving. {self._fleet.describe()}")
         lists = [answer for answer in answers if answer.status == HTTPStatus.OK]
         first = (lists or answers)[0]
         headers = {name.decode(): value.decode("latin-1") for name, value in first.headers if name != b"content-length"}
@@ -130,12 +130,12 @@ class GatewayApp:
 
     def _check_not_draining(self) -> None:
         if self.is_draining:
-            raise ApiError("The gateway is shutting down.", 503, code="unavailable")
+            raise unavailable("The gateway is shutting down.")
 
     def _health(self) -> Response:
         self._check_not_draining()
         if self._status()["state"] != "serving":
-            raise ApiError(f"No router is serving. {self._fleet.describe()}", 503, code="unavailable")
+            raise unavailable(f"No router is serving. {self._fleet.describe()}")
         return JSONResponse({"status": "ok"})
 
     def _prometheus(self) -> Response:

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import uvloop
 
-from stagewise_proto.channels import Address, favour_latency
+from stagewise_proto.channels import favour_latency
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.descriptors import share_descriptors
-from stagewise_router.api.connections.http_server import HttpServer
+from stagewise_router.api.connections.http_server import HttpServer, listening_url
 from stagewise_router.control.stop_signals import STOP_SECONDS, STOP_STEP_SECONDS, StopSignals
 from stagewise_router.control.watchdog import Watchdog
 from stagewise_router.gateway.fleet import Fleet
@@ -39,7 +39,7 @@ def run(settings: GatewaySettings, listener: socket.socket) -> None:
 
 async def _serve(settings: GatewaySettings, listener: socket.socket, watchdog: Watchdog) -> None:
     signals = StopSignals(settings.drain_timeout, watchdog)
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{Address(settings.host, listener.getsockname()[1])}"
+    url = listening_url(settings.host, listener, settings.ssl_certfile)
     _log.info("Starting at %s", url)
     fleet = Fleet(settings)
     await fleet.start()

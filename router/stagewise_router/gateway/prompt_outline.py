@@ -18,7 +18,8 @@ from stagewise_router.api.json_blocks import to_json
 from stagewise_router.api.json_limits import JsonTally
 
 _PREAMBLE_FIELDS = "cache_salt", "tools", "instructions", "system"  # These come before a conversation's messages.
-_MOST_VALUES = 1 << 21  # Parsing this many holds up every stream for about 50 ms.
+_OPENING_ROLES = "system", "developer", "user"  # A conversation opens with these, until the model has answered.
+_MOST_VALUES = 1 << 21  # Parsing holds up every stream, for a time that follows the number of values.
 _MOST_PREFIXES = 512  # Conversations that agree for this long count as one.
 # A long text is cut in several places, since requests may share its start. The cuts lie ever further apart.
 _FIRST_CUT_BYTES = 256
@@ -64,9 +65,10 @@ def outline_of(body: bytes) -> PromptOutline:
 
     opening, continues = chain.latest, False
     for message in messages[:_MOST_PREFIXES]:
-        is_object = isinstance(message, dict)
-        continues = continues or not is_object or message.get("role") not in ("system", "developer", "user")
-        chain.add(_content_bytes(message.get("content") or message if is_object else message))
+        message_fields = message if isinstance(message, dict) else {}
+        if message_fields.get("role") not in _OPENING_ROLES:
+            continues = True
+        chain.add(_content_bytes(message_fields.get("content") or message))  # A call has no content, and counts whole.
         if not continues:
             opening = chain.latest
     return PromptOutline(model, tuple(chain.hashes), opening, continues)

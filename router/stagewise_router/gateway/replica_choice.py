@@ -9,7 +9,7 @@ import xxhash
 
 from stagewise_router.gateway.prompt_outline import PromptOutline
 
-_REMEMBERED_PREFIXES = 100_000  # For each replica. They take about 12 MB.
+_REMEMBERED_PREFIXES = 100_000  # For each replica.
 _RECENT_DECAY = 0.99  # Each request makes the earlier ones count this much, so that about a hundred are recent.
 
 

@@ -71,7 +71,7 @@ class HttpConnection(HttpToolsProtocol):
         self._takes_more_requests = False
 
     def check_deadlines(self) -> None:
-        """Close the connection if the client has kept us waiting for too long. `http_input` times the bodies."""
+        """Close the connection if the client has kept us waiting for too long. `uploads` times the bodies."""
         if self._input is None or self.closed.is_set():
             return
         limits = self._limits

@@ -19,6 +19,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
+from stagewise_proto.channels import Address
 from stagewise_router.api.connections.client_limits import ClientLimits
 from stagewise_router.api.connections.http_connection import HttpConnection
 from stagewise_router.api.connections.turnstile import Turnstile
@@ -38,6 +39,13 @@ _WARNING_INTERVAL_SECONDS = 60
 _KERNEL_UNSENT_BYTES = 128 << 10
 # asyncio's own limit on closing a TLS connection would cut off a reply that is being read slowly.
 _TLS_CLOSE_SECONDS = 24 * 3600
+
+
+def listening_url(host: str, listener: socket.socket, certificate: Path | None) -> str:
+    """Return a server's URL. The port is the socket's, since --port may be 0."""
+    scheme = "https" if certificate else "http"
+    _, port, *_ = listener.getsockname()
+    return f"{scheme}://{Address(host, port)}"
 
 
 class HttpServer:

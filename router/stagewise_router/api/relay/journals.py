@@ -45,9 +45,10 @@ def parse_journal(data: bytes) -> Journal:
         raise damaged_journal() from error
     tokens = len(journal.token_ids)
     per_token = journal.choices, journal.logprobs, journal.finish_reasons, journal.alternative_counts
+    last_milliseconds = journal.batch_milliseconds[-1] if journal.batch_milliseconds else 0
     is_sound = (
         len(journal.secret) == SECRET_BYTES
-        and all(last <= _MOST_MILLISECONDS for last in journal.batch_milliseconds[-1:])
+        and last_milliseconds <= _MOST_MILLISECONDS
         and all(len(column) == tokens for column in per_token)
         and len(journal.batch_sizes) == len(journal.batch_milliseconds) <= tokens + _MOST_QUIET_BATCHES
         and _total(journal.batch_sizes, _MOST_BATCH_TOKENS) == tokens

@@ -54,7 +54,8 @@ def resume(generation: Generation, journal: Journal) -> None:
     for request, seed, output, finish_reason in zip(requests, journal.seeds, outputs, finish_reasons, strict=True):
         request.resume(seed, output, finish_reason)
         room = min(request.token_limit, max_model_len) - len(request.tokens)
-        if room < (0 if finish_reason else 1):
+        needed_room = 0 if finish_reason else 1  # One that is to go on needs room for its next token.
+        if room < needed_room:
             raise _mismatch("allows it fewer tokens")
     generation.score_prompts_again()
 
